@@ -1,0 +1,126 @@
+// What runs on the CPU, in real time: planning, the pool's own overhead, and the host backend.
+#include <yoke/yoke.hpp>
+
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+namespace {
+
+/// The median, over alternating trials, of the first's time over the second's.
+template <class Ours, class Theirs>
+double ratio(int trials, Ours ours, Theirs theirs) {
+  const auto seconds = [](auto& work) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20)); // The other's threads stop spinning.
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  };
+  std::vector<double> ratios(static_cast<std::size_t>(trials));
+  for (double& r : ratios)
+    r = seconds(ours) / seconds(theirs);
+  std::ranges::sort(ratios);
+  return ratios[ratios.size() / 2];
+}
+
+/// With every device timed already, which is the costly case.
+void planning(benchmark::State& state) {
+  std::vector<yoke::device_info> devices;
+  std::vector<yoke::timing> timings;
+  const yoke::workload work{std::size_t{1} << state.range(1)};
+  for (std::size_t i = 0; i < static_cast<std::size_t>(state.range(0)); ++i) {
+    devices.push_back({.uuid = "GPU-8f3a1c52-0b7e-4d19-a6c4-" + std::to_string(100'000'000'000 + i), .latency = 1e-5});
+    timings.push_back({i, work.items / 8, 1 + static_cast<double>(i % 97) / 50});
+  }
+  yoke::throughput_weighted policy;
+  policy.observe(devices, work, timings);
+  for ([[maybe_unused]] auto iteration : state)
+    benchmark::DoNotOptimize(yoke::plan(policy, devices, work));
+}
+
+/// Wakes threads that do nothing, and waits for them.
+class round_trip {
+public:
+  explicit round_trip(std::size_t size) {
+    for (std::size_t i = 0; i < size; ++i)
+      threads_.emplace_back([this] { serve(); });
+  }
+  round_trip(const round_trip&) = delete;
+  round_trip& operator=(const round_trip&) = delete;
+  ~round_trip() { go(-1); }
+
+  void go(long step = 1) {
+    std::unique_lock lock(mutex_);
+    round_ = step < 0 ? -1 : round_ + step;
+    left_ = threads_.size();
+    start_.notify_all();
+    done_.wait(lock, [&] { return left_ == 0; });
+  }
+
+private:
+  std::mutex mutex_;
+  std::condition_variable start_, done_;
+  long round_ = 0;
+  std::size_t left_ = 0;
+  std::vector<std::jthread> threads_;
+
+  void serve() {
+    std::unique_lock lock(mutex_);
+    for (long seen = 0; seen >= 0;) {
+      start_.wait(lock, [&] { return round_ != seen; });
+      seen = round_;
+      if (--left_ == 0) done_.notify_one();
+    }
+  }
+};
+
+void empty_run(benchmark::State& state) {
+  yoke::device_pool pool({.devices = "cpu:1,cpu:1"});
+  const yoke::partition both({1, 1});
+  yoke::device_pool<yoke::equal_split> planned({.devices = "cpu:1,cpu:1"});
+  round_trip bare(2);
+  const auto many = [](auto call) {
+    return [call] {
+      for (int i = 0; i < 2000; ++i)
+        call();
+    };
+  };
+  const auto nothing = [](yoke::shard&) {};
+  for ([[maybe_unused]] auto iteration : state) {
+    state.counters["planned_over_condvar"] = ratio(21, many([&] { planned.run({2}, nothing); }), many([&] { bare.go(); }));
+    state.counters["resident_over_condvar"] = ratio(21, many([&] { pool.run(both, nothing); }), many([&] { bare.go(); }));
+  }
+}
+
+void over_openmp(benchmark::State& state) {
+  constexpr std::size_t n = std::size_t{1} << 26;
+  yoke::device_pool pool;
+  const std::vector<float> in(n, 1);
+  std::vector<float> out(n);
+  const auto transform_loop = [&] {
+#pragma omp parallel for
+    for (std::size_t i = 0; i < n; ++i)
+      out[i] = 2 * in[i] + 1;
+  };
+  const auto reduce_loop = [&] {
+    float sum = 0;
+#pragma omp parallel for reduction(+ : sum)
+    for (std::size_t i = 0; i < n; ++i)
+      sum += in[i];
+    benchmark::DoNotOptimize(sum);
+  };
+  for ([[maybe_unused]] auto iteration : state) {
+    state.counters["transform"] = ratio(31, [&] { yoke::transform(pool, in, out, [](float v) { return 2 * v + 1; }); }, transform_loop);
+    state.counters["reduce"] = ratio(31, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, in)); }, reduce_loop);
+  }
+}
+
+} // namespace
+
+BENCHMARK(planning)->ArgNames({"devices", "log2_items"})->ArgsProduct({{8}, {10, 30, 50}})->ArgsProduct({{128, 1024, 8192}, {30}})->Unit(benchmark::kMicrosecond);
+BENCHMARK(empty_run)->Iterations(1);
+BENCHMARK(over_openmp)->Iterations(1);

@@ -1,0 +1,192 @@
+// How near yoke comes to the ideal split, beside the rules that other tools use.
+#include "harness.hpp"
+
+namespace bench {
+
+using shape = arithmetic::cost;
+
+yoke::pool_options lean() { return {.memory_limit = on_rig() ? std::size_t{64} << 20 : 0}; }
+
+float sum_arithmetic(yoke::pool_base& pool, const yoke::workload& work, shape cost = shape::even) {
+  return yoke::transform_reduce(pool, yoke::indices(work), arithmetic{cost, work.items}, 0.0F, std::plus{});
+}
+
+/// Times the three rules and a search, as fractions of ideal. Returns the ideal time.
+double compare_rules(benchmark::UserCounters& figures, by_hand& hand, const kernel& work, std::size_t n) {
+  const std::vector<double> rates = hand.solo_rates(work, n);
+  const double ideal = by_hand::ideal(rates, n);
+  std::vector<double> memory;
+  for (const yoke::device_info& d : yoke::list_devices())
+    memory.push_back(static_cast<double>(d.total_memory));
+  figures["equal"] = ideal / hand.run(work, n, std::vector(rates.size(), 1.0));
+  figures["by_memory"] = ideal / hand.run(work, n, memory);
+  const std::size_t probe = large([](auto& d) { return d.memory_bandwidth / 4; }, 0.05);
+  figures["by_bandwidth"] = ideal / hand.run(work, n, hand.solo_rates(sum_by_hand, probe));
+
+  std::vector<double> weights = rates; // Climbs from the solo rates, one card's share at a time.
+  double best = hand.run(work, n, weights);
+  for (std::size_t step = 0; step < 4; ++step) {
+    std::vector<double> other = weights;
+    other[step / 2 % other.size()] *= step % 2 == 0 ? 1.02 : 0.98;
+    if (const double seconds = hand.run(work, n, other); seconds < best) std::tie(best, weights) = std::tie(seconds, other);
+  }
+  figures["searched"] = ideal / best;
+  return ideal;
+}
+
+void three_calls(benchmark::UserCounters& figures, stopwatch& time, double ideal, const std::function<void()>& call,
+                 const std::function<void()>& between = [] {}) {
+  figures["first_call"] = ideal / time(call);
+  between();
+  time(call);
+  between();
+  figures["third_call"] = ideal / time(call);
+}
+
+/// Loads a call's kernels through another pool, as any program pays for that once, yoke or not.
+void load_kernels(const std::function<void(yoke::pool_base&)>& call) {
+  unpaced([&] {
+    yoke::device_pool<yoke::equal_split> pool(lean());
+    call(pool);
+  });
+}
+
+SCENARIO(split, fp32) {
+  const std::size_t n = large(arithmetic_rate);
+  by_hand hand(time, large([](auto& d) { return d.memory_bandwidth / 4; }, 0.05));
+  const double ideal = compare_rules(figures, hand, arithmetic_by_hand(shape::even), n);
+  for (const std::size_t items : {std::size_t{100}, n})
+    load_kernels([&](yoke::pool_base& pool) { sum_arithmetic(pool, {items}); });
+  yoke::device_pool pool(lean());
+  three_calls(figures, time, ideal, [&] { sum_arithmetic(pool, {n}); });
+}
+
+SCENARIO(split, resident) {
+  const std::size_t n = large([](auto& d) { return d.memory_bandwidth / 4; });
+  by_hand hand(time, n);
+  const double ideal = compare_rules(figures, hand, sum_by_hand, n);
+  hand.cards.clear();
+  load_kernels([&](yoke::pool_base& pool) { benchmark::DoNotOptimize(yoke::reduce(pool, yoke::sharded_vector<float>(pool, n))); });
+  yoke::device_pool pool(lean());
+  yoke::sharded_vector<float> x(pool, n);
+  static_cast<void>(pool.links());
+  pool.wait();
+  three_calls(figures, time, ideal, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, x)); }, [&] {
+    unpaced([&] {
+      yoke::rebalance(pool, x);
+      pool.wait();
+    });
+  });
+}
+
+/// From pinned memory, in chunks, with each sum beside the next copy.
+kernel streamed_by_hand(const float* pinned) {
+  return [pinned](card& c, std::size_t n) {
+    const std::size_t chunk = n / 16 + 1;
+    for (std::size_t at = 0; at < n; at += chunk) {
+      const std::size_t count = std::min(chunk, n - at);
+      check(cudaMemcpyAsync(c.in + at, pinned + at, count * sizeof(float), cudaMemcpyHostToDevice, c.copies));
+      check(cudaEventRecord(c.event, c.copies));
+      check(cudaStreamWaitEvent(c.stream, c.event));
+      check(cub::DeviceReduce::Sum(c.temp, c.temp_bytes, c.in + at, c.result, static_cast<int>(count), c.stream));
+    }
+  };
+}
+
+std::shared_ptr<float> pinned_zeros(std::size_t n) {
+  float* data = nullptr;
+  check(cudaHostAlloc(&data, n * sizeof(float), cudaHostAllocPortable));
+  std::fill_n(data, n, 0.0F);
+  return {data, cudaFreeHost};
+}
+
+SCENARIO(split, streamed) {
+  const std::size_t n = large([](auto&) { return 16e9 / 4; }, 0.8);
+  by_hand hand(time, std::max(n, large([](auto& d) { return d.memory_bandwidth / 4; }, 0.05)));
+  const auto pinned = pinned_zeros(n);
+  const double ideal = compare_rules(figures, hand, streamed_by_hand(pinned.get()), n);
+  const std::vector<float> values(n);
+  for (const std::size_t items : {std::size_t{100}, n})
+    load_kernels([&](yoke::pool_base& pool) { benchmark::DoNotOptimize(yoke::reduce(pool, std::span(values).first(items))); });
+  yoke::device_pool pool(lean());
+  three_calls(figures, time, ideal, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, values)); });
+}
+
+SCENARIO(adapt, uneven) {
+  const std::size_t n = large(arithmetic_rate, 1.0);
+  by_hand hand(time, 1);
+  for (const auto& [name, cost] : {std::pair{"rising", shape::rising}, {"falling", shape::falling}, {"hot_region", shape::hot}}) {
+    const double ideal = hand.ideal(arithmetic_by_hand(cost), n);
+    const yoke::workload work{.items = n, .dynamic = true};
+    load_kernels([&, cost = cost](yoke::pool_base& pool) { sum_arithmetic(pool, work, cost); });
+    yoke::device_pool pool(lean());
+    figures[name] = ideal / time([&, cost = cost] { sum_arithmetic(pool, work, cost); });
+  }
+}
+
+SCENARIO(adapt, half_speed) {
+  if (!on_rig()) return;
+  const std::size_t n = large(arithmetic_rate, 0.25);
+  by_hand hand(time, 1);
+  yoke::device_pool pool(lean());
+  for (const auto& [name, change] : {std::pair{"", "0:speed=1"}, {"slowed", "0:speed=0.5"}, {"restored", "0:speed=1"}}) {
+    vrig_set(change);
+    double fifth = 0;
+    for (int call = 0; call < 5; ++call)
+      fifth = time([&] { sum_arithmetic(pool, {n}); });
+    if (*name != '\0') figures[name] = hand.ideal(arithmetic_by_hand(shape::even), n) / fifth;
+  }
+}
+
+/// The worst ratio, over sizes from 1 item up, to a pool of the best device alone.
+SCENARIO(adapt, any_size) {
+  const std::vector<yoke::device_info> devices = yoke::list_devices();
+  yoke::device_pool pool(lean());
+  yoke::device_pool alone({.devices = std::to_string(std::ranges::max(devices, {}, &yoke::device_info::flops).ordinal), .memory_limit = lean().memory_limit});
+  double worst = 0;
+  for (std::size_t n = 1; n < large(arithmetic_rate, 0.05); n *= 4) {
+    for (int call = 0; call < 6; ++call)
+      sum_arithmetic(pool, {n});
+    std::vector<double> ratios; // In pairs, so that the host's noise falls on both alike.
+    for (int pair = 0; pair < (n < 1000 ? 101 : 9); ++pair)
+      ratios.push_back(time([&] { sum_arithmetic(pool, {n}); }) / time([&] { sum_arithmetic(alone, {n}); }));
+    std::ranges::sort(ratios);
+    worst = std::max(worst, ratios[ratios.size() / 2]);
+  }
+  figures["worst_ratio"] = worst;
+}
+
+/// The first card is left room for a twentieth of the job.
+SCENARIO(adapt, multi_pass) {
+  const std::size_t n = large(arithmetic_rate);
+  const double ideal = by_hand(time, 1).ideal(arithmetic_by_hand(shape::even), n);
+  yoke::device_pool pool(lean());
+  const std::size_t room = pool.devices()[0].available_memory;
+  std::vector<std::size_t> ballast(pool.size());
+  ballast[0] = room / 16 * 15;
+  const yoke::sharded_vector<char> taken = unpaced([&] {
+    yoke::sharded_vector<char> made(pool, yoke::partition(ballast));
+    pool.wait();
+    return made;
+  });
+  const yoke::workload work{.items = n, .bytes_per_item = room / 16 * 20 / n, .multi_pass = true};
+  for (int call = 0; call < 3; ++call)
+    figures["third_call"] = ideal / time([&] { sum_arithmetic(pool, work); });
+}
+
+SCENARIO(adapt, ten_budgets) {
+  const std::size_t devices = yoke::list_devices().size();
+  const std::size_t budget = on_rig() ? 96 << 10 : 256 << 20, n = 10 * devices * budget / sizeof(float);
+  const std::size_t probe = large([](auto&) { return 16e9 / 4; }, 0.3);
+  const auto pinned = pinned_zeros(probe);
+  const auto copy = [&](card& c, std::size_t items) {
+    check(cudaMemcpyAsync(c.in, pinned.get(), items * sizeof(float), cudaMemcpyHostToDevice, c.stream));
+  };
+  const double ideal = by_hand::ideal(by_hand(time, probe).solo_rates(copy, probe), n);
+  yoke::device_pool pool({.memory_limit = budget});
+  const std::vector<float> values(n);
+  for (int call = 0; call < 2; ++call)
+    figures["of_link_rate"] = ideal / time([&] { benchmark::DoNotOptimize(yoke::reduce(pool, values)); });
+}
+
+} // namespace bench

@@ -1,0 +1,90 @@
+# Defines yoke's targets from what the consumer's machine has. The source tree and the installed
+# package share this file, so a target exists exactly where its dependencies do.
+
+function(yoke_add_target name)
+  add_library(yoke::${name} INTERFACE IMPORTED GLOBAL)
+  target_link_libraries(yoke::${name} INTERFACE ${ARGN})
+endfunction()
+
+# CCCL comes from the parent project, the toolkit, an installed package, or else its repository.
+function(yoke_add_cccl)
+  if(TARGET CCCL::CUB)
+    yoke_add_target(detail_cccl CCCL::CUB)
+    return()
+  endif()
+  find_path(YOKE_CCCL_INCLUDE_DIR thrust/version.h HINTS ${CUDAToolkit_INCLUDE_DIRS}
+    PATH_SUFFIXES cccl DOC "The folder that holds thrust/, cub/ and cuda/")
+  set(folders "${YOKE_CCCL_INCLUDE_DIR}")
+  if(NOT YOKE_CCCL_INCLUDE_DIR)
+    include(FetchContent)
+    FetchContent_Declare(yoke_cccl GIT_REPOSITORY https://github.com/NVIDIA/cccl.git
+      GIT_TAG v3.0.1 GIT_SHALLOW TRUE SOURCE_SUBDIR headers-only)
+    FetchContent_MakeAvailable(yoke_cccl)
+    set(folders thrust cub libcudacxx/include)
+    list(TRANSFORM folders PREPEND "${yoke_cccl_SOURCE_DIR}/")
+  endif()
+  yoke_add_target(detail_cccl)
+  target_include_directories(yoke::detail_cccl INTERFACE ${folders})
+endfunction()
+
+function(yoke_define_targets include_dir)
+  if(TARGET yoke::plan)
+    return()
+  endif()
+  find_package(Threads REQUIRED GLOBAL)
+  find_package(CUDAToolkit 12 QUIET GLOBAL)
+  find_package(OpenMP QUIET GLOBAL COMPONENTS CXX)
+  set(MPI_CXX_SKIP_MPICXX TRUE)
+  find_package(MPI QUIET GLOBAL COMPONENTS CXX)
+  set(nvcc "$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>")
+
+  yoke_add_target(plan)
+  target_include_directories(yoke::plan INTERFACE "${include_dir}")
+  target_compile_features(yoke::plan INTERFACE cxx_std_20)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
+    target_compile_options(yoke::plan INTERFACE "$<${nvcc}:-std=c++20>")
+  else()
+    target_compile_features(yoke::plan INTERFACE $<${nvcc}:cuda_std_20>)
+  endif()
+
+  yoke_add_cccl()
+  yoke_add_target(detail_pool yoke::plan yoke::detail_cccl Threads::Threads)
+  target_compile_options(yoke::detail_pool INTERFACE "$<${nvcc}:--extended-lambda>")
+
+  if(CUDAToolkit_FOUND)
+    # The runtime that CMake links for .cu files, so that a target of only .cpp files gets it too.
+    set(is_shared "$<STREQUAL:$<UPPER_CASE:$<TARGET_PROPERTY:CUDA_RUNTIME_LIBRARY>>,SHARED>")
+    yoke_add_target(cuda yoke::detail_pool ${CMAKE_DL_LIBS}
+      "$<IF:${is_shared},CUDA::cudart,CUDA::cudart_static>")
+    find_path(YOKE_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+    find_library(YOKE_NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+    if(YOKE_NCCL_INCLUDE_DIR AND YOKE_NCCL_LIBRARY)
+      yoke_add_target(nccl yoke::cuda "${YOKE_NCCL_LIBRARY}")
+      target_include_directories(yoke::nccl INTERFACE "${YOKE_NCCL_INCLUDE_DIR}")
+    endif()
+  endif()
+
+  if(OpenMP_CXX_FOUND)
+    yoke_add_target(detail_openmp OpenMP::OpenMP_CXX)
+    target_compile_options(yoke::detail_openmp INTERFACE "$<${nvcc}:-Xcompiler=${OpenMP_CXX_FLAGS}>")
+    yoke_add_target(host yoke::detail_pool yoke::detail_openmp)
+    target_compile_definitions(yoke::host INTERFACE
+      YOKE_BACKEND_HOST THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_OMP)
+    if(CUDAToolkit_FOUND)
+      yoke_add_target(mixed yoke::cuda yoke::detail_openmp)
+      target_compile_definitions(yoke::mixed INTERFACE YOKE_BACKEND_MIXED)
+    endif()
+  endif()
+
+  if(MPI_CXX_FOUND)
+    yoke_add_target(mpi yoke::plan MPI::MPI_CXX)
+  endif()
+
+  if(TARGET yoke::cuda)
+    yoke_add_target(yoke yoke::cuda)
+  elseif(TARGET yoke::host)
+    yoke_add_target(yoke yoke::host)
+  else()
+    message(WARNING "yoke found neither a CUDA toolkit nor OpenMP, so it offers only yoke::plan.")
+  endif()
+endfunction()

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <yoke/algorithm/detail/collective.hpp>
+
+namespace yoke::inline YOKE_ABI {
+
+/// Overwrites every copy with that of device `root`. Stream-ordered.
+template <detail::writable_copies G>
+void broadcast(pool_base& pool, G&& g, std::size_t root = 0) {
+  detail::collective_call call(pool);
+  const detail::shards& data = call.own(g);
+  detail::require_device(root, pool.size());
+  call.add_copy({root, data.at(root)}, detail::collective_call::every_copy(data),
+                g.size() * data.element_bytes);
+  call.run("broadcast");
+}
+
+} // namespace yoke::inline YOKE_ABI

@@ -1,0 +1,170 @@
+// Describes typed collectives as flows.
+#pragma once
+
+#include <yoke/algorithm/detail/operators.hpp>
+#include <yoke/container/replicated.hpp>
+#include <yoke/plan/compilation.hpp>
+
+#include <array>
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+template <class R>
+using copy_element_t =
+    typename decltype(std::declval<R&>().on(std::declval<shard&>()))::element_type;
+
+/// A replicated or a replicated_view.
+template <class R>
+concept replicated_range = requires(R& r) {
+  r.to_host(std::size_t{});
+  typename copy_element_t<R>;
+};
+
+template <class R>
+concept writable_copies = replicated_range<R> && !std::is_const_v<copy_element_t<R>>;
+
+template <class R>
+using copy_value_t = std::remove_const_t<copy_element_t<R>>;
+
+template <class Op, class R>
+concept combines = functor<Op, copy_value_t<R>, copy_value_t<R>, copy_value_t<R>>;
+
+template <class T>
+constexpr scalar_type scalar_type_of() {
+  using enum scalar_type;
+  if (std::is_same_v<T, __half>) return float16;
+  if (std::is_same_v<T, __nv_bfloat16>) return bfloat16;
+  if (std::is_same_v<T, float>) return float32;
+  if (std::is_same_v<T, double>) return float64;
+  if (!std::is_integral_v<T> || !is_number<T>) return other;
+  if (sizeof(T) == 1) return std::is_signed_v<T> ? int8 : uint8;
+  if (sizeof(T) == 4) return std::is_signed_v<T> ? int32 : uint32;
+  if (sizeof(T) == 8) return std::is_signed_v<T> ? int64 : uint64;
+  return other;
+}
+
+/// Of an operation other than `other`.
+template <class T>
+T identity_of(operation op) {
+  if constexpr (is_half<T>) {
+    return T(identity_of<float>(op));
+  } else {
+    using limits = std::numeric_limits<T>;
+    const T highest = limits::has_infinity ? limits::infinity() : limits::max();
+    const T lowest = limits::has_infinity ? static_cast<T>(0 - highest) : limits::lowest();
+    if (op == operation::minimum) return highest;
+    return op == operation::maximum ? lowest : static_cast<T>(op == operation::product);
+  }
+}
+
+template <class T, class Op>
+struct fold_element {
+  fold_rows at;
+  Op op;
+
+  [[nodiscard]] __host__ __device__ const T* row(std::size_t r) const {
+    return reinterpret_cast<const T*>(r == at.own_row ? at.own : at.rows + r * at.stride);
+  }
+  __host__ __device__ void operator()(std::size_t i) const {
+    T sum = row(0)[i];
+    for (std::size_t r = 1; r < at.row_count; ++r)
+      sum = op(sum, row(r)[i]);
+    reinterpret_cast<T*>(at.result)[i] = sum;
+  }
+};
+
+template <class T, class Op>
+folder folder_for(Op op) {
+  return [combine = returning<T>(op)](device& d, const fold_rows& rows) {
+    launch(d, rows.count, fold_element<T, callable<T, portable_t<Op>>>{rows, combine});
+  };
+}
+
+/// Builds one collective and holds the pool's turn meanwhile.
+class collective_call {
+public:
+  /// Only the devices that have items in `used` are read; all of them if it is null.
+  explicit collective_call(pool_base& pool, const partition* used = nullptr);
+
+  template <class R>
+  const shards& own(R& range) const {
+    const shards& data = access::inside(range);
+    data.require_pool(pool_);
+    return data;
+  }
+
+  /// Element `first` of each copy.
+  [[nodiscard]] static std::vector<flow::target> every_copy(const shards& g, std::size_t first = 0);
+
+  void add_copy(flow::source from, std::vector<flow::target> to, std::size_t bytes) {
+    if (bytes > 0)
+      exchange_.flows.push_back({.sources = {from}, .targets = std::move(to), .count = bytes});
+  }
+
+  /// Combines elements [first, first + count) of the copies of `g`.
+  template <class T, class Op>
+  void add_reduction(const shards& g, std::size_t first, std::size_t count,
+                     std::vector<flow::target> to, Op op) {
+    constexpr operation known = operation_of<Op, T>();
+    flow f{{}, std::move(to), count, sizeof(T), scalar_type_of<T>(), known};
+    if constexpr (known != operation::other && sizeof(T) <= sizeof f.identity) {
+      const T identity = identity_of<T>(known);
+      std::memcpy(f.identity.data(), &identity, sizeof(T));
+    } else {
+      f.op = operation::other;
+    }
+    for (std::size_t d = 0; d < g.data.size(); ++d)
+      if (used_ == nullptr || used_->counts()[d] > 0) f.sources.push_back({d, g.at(d, first)});
+    if (count == 0) return;
+    exchange_.flows.push_back(std::move(f));
+    exchange_.folders.push_back(folder_for<T>(op));
+  }
+
+  void run(const std::string& name);
+
+private:
+  core& pool_;
+  std::unique_lock<std::recursive_mutex> turn_;
+  const partition* used_;
+  exchange exchange_;
+};
+
+} // namespace yoke::detail::inline YOKE_ABI
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail::inline YOKE_ABI {
+
+YOKE_INLINE collective_call::collective_call(pool_base& pool, const partition* used)
+    : pool_(core_of(pool)), turn_(pool_.turn()), used_(used) {
+  if (used != nullptr) require_devices(*used, pool_.size());
+  exchange_.is_collective = true;
+}
+
+YOKE_INLINE std::vector<flow::target> collective_call::every_copy(const shards& g,
+                                                                  std::size_t first) {
+  std::vector<flow::target> targets;
+  for (std::size_t d = 0; d < g.data.size(); ++d)
+    targets.push_back({d, g.at(d, first)});
+  return targets;
+}
+
+YOKE_INLINE void collective_call::run(const std::string& name) {
+  if (used_ == nullptr || used_->total() > 0) return pool_.send(name, exchange_);
+  if (std::ranges::count(exchange_.flows, operation::other, &flow::op) > 0)
+    throw invalid_argument("no device had items, and the operator has no known identity, so " +
+                           name + " has no result. Skip the step.");
+  pool_.devices.conduct([&](device&) {
+    for (const flow& f : exchange_.flows)
+      for (const flow::target& t : f.targets)
+        pool_.devices[t.device].api.repeat(t.data, std::span(f.identity).first(f.element_bytes),
+                                           f.count, pool_.devices[t.device].main.handle());
+  });
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+#endif

@@ -1,0 +1,116 @@
+// What the algorithms share whose result is shorter than their input.
+#pragma once
+
+#include <yoke/algorithm/detail/reduce_chunk.hpp>
+
+#if YOKE_GPU_KERNELS
+#include <cub/device/device_select.cuh>
+#endif
+
+#include <memory>
+#include <numeric>
+#include <vector>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// A host range as a new vector, split like `partner` if that is sharded. Others stay as they are.
+template <class R, class Partner>
+decltype(auto) made_resident(pool_base& pool, const R& range,
+                             [[maybe_unused]] const Partner& partner) {
+  if constexpr (!host_range<const R>) {
+    return range;
+  } else if constexpr (sharded_range<const Partner>) {
+    return sharded_vector<value_t<const R>>(pool, range, partner.partition());
+  } else {
+    return sharded_vector<value_t<const R>>(pool, range);
+  }
+}
+
+/// Room for a result whose length is not known until it has been written.
+template <class T>
+class growing_result {
+public:
+  growing_result(pool_base& pool, const partition& most, std::string_view what)
+      : room_(std::make_unique<storage>(access::inside(pool), most, sizeof(T), what)) {}
+
+  [[nodiscard]] T* on(std::size_t device) const { return reinterpret_cast<T*>(room_->at(device)); }
+
+  /// It keeps its room, unless so little is used that a copy costs next to nothing.
+  sharded_vector<T> finish(const std::vector<std::size_t>& counts) {
+    core& pool = *room_->owner;
+    const partition used(counts);
+    if (used.total() <= room_->cut.total() / 64 &&
+        has_memory(pool, bytes_by_device(used, sizeof(T)))) {
+      auto exact = std::make_unique<storage>(room_->owner, used, sizeof(T), "the result");
+      pool.on_devices(
+          "shrink", used,
+          [&](shard& s) {
+            access::device_of(s).main.copy(exact->at(s.device()), on(s.device()),
+                                           counts[s.device()] * sizeof(T));
+          },
+          false);
+      room_ = std::move(exact);
+    }
+    room_->cut = used;
+    return access::make<sharded_vector<T>>(std::move(room_));
+  }
+
+private:
+  std::unique_ptr<storage> room_;
+};
+
+#if YOKE_HAS_CPU
+/// Copies the in[i] for which keep(i), in parallel and with no memory in proportion to n.
+template <class T, class In, class Keep>
+std::size_t select_on_cpu(In in, std::size_t n, Keep keep, T* out) {
+  const std::size_t block = ceil_div(n, 256);
+  std::vector<std::size_t> starts(ceil_div(n, block) + 1);
+  const auto each_kept = [=](std::size_t b, auto act) {
+    for (std::size_t i = b * block; i < std::min(n, (b + 1) * block); ++i)
+      if (keep(i)) act(i);
+  };
+  cpu_for(starts.size() - 1, [&](std::size_t b) {
+    std::size_t count = 0;
+    each_kept(b, [&](std::size_t) { ++count; });
+    starts[b + 1] = count;
+  });
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  cpu_for(starts.size() - 1, [&](std::size_t b) {
+    T* next = out + starts[b];
+    each_kept(b, [&](std::size_t i) { *next++ = in[static_cast<std::ptrdiff_t>(i)]; });
+  });
+  return starts.back();
+}
+#endif
+
+/// Whether element i starts a run. `before` is the element ahead of the shard, if it has one.
+template <class T, class Equal>
+struct starts_run {
+  const T* in;
+  seed<T> before;
+  Equal equal;
+  __host__ __device__ bool operator()(std::size_t i) const {
+    if (i > 0) return !equal(in[i - 1], in[i]);
+    return !before.is_present || !equal(before.value, in[0]);
+  }
+};
+
+/// Copies the first element of each run in a chunk. Their number goes to `count`, on the host.
+template <class T, class Equal>
+void select_run_starts(chunk& c, starts_run<T, Equal> starts, T* out, std::size_t* count) {
+#if YOKE_GPU_KERNELS
+  if (c.d.is_gpu()) {
+    std::size_t* const kept = c.s.scratch<std::size_t>(1).data();
+    cub_call(c.s, [&](void* storage, std::size_t& bytes) {
+      return cub::DeviceSelect::Flagged(storage, bytes, starts.in, tabulated(starts), out, kept,
+                                        static_cast<std::int64_t>(c.size), c.s.stream());
+    });
+    return fetch(c.d, count, kept);
+  }
+#endif
+#if YOKE_HAS_CPU
+  *count = select_on_cpu(starts.in, c.size, starts, out);
+#endif
+}
+
+} // namespace yoke::detail::inline YOKE_ABI

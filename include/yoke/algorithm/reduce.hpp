@@ -1,0 +1,15 @@
+#pragma once
+
+#include <yoke/algorithm/detail/reduce_chunk.hpp>
+
+namespace yoke::inline YOKE_ABI {
+
+/// Combines `init` and every element, in no order: `op` must be associative and commute.
+/// The type of `init` is that of the sum.
+template <detail::input_range In, detail::element T = detail::value_t<In>,
+          detail::functor<T, T, T> Op = ::cuda::std::plus<>>
+[[nodiscard]] T reduce(pool_base& pool, const In& in, T init = {}, Op op = {}) {
+  return detail::reduce_range<T>(pool, "reduce", in, detail::unchanged{}, init, op).value_or(init);
+}
+
+} // namespace yoke::inline YOKE_ABI

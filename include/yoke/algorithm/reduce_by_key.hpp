@@ -1,0 +1,124 @@
+#pragma once
+
+#include <yoke/algorithm/detail/compaction.hpp>
+
+#include <thrust/reduce.h>
+
+#include <utility>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// The two ends of a shard after it has been reduced by itself.
+template <class K, class V>
+struct shard_ends {
+  std::size_t runs = 0;
+  K first_key{}, last_key{}; ///< Of its input.
+  K first_run_key{}, last_run_key{};
+  V first_sum{}, last_sum{};
+  bool continues = false; ///< Its first run began on an earlier device.
+};
+
+/// A run that crosses borders ends up on the last device that it touches.
+template <class Equal, class Op>
+struct join_runs {
+  Equal equal;
+  Op op;
+  template <class Ends>
+  __host__ __device__ void operator()(Ends* shards, std::size_t count) const {
+    Ends* earlier = nullptr;
+    for (Ends* s = shards; s != shards + count; ++s) {
+      if (s->runs == 0) continue;
+      s->continues = earlier != nullptr && equal(earlier->last_key, s->first_key);
+      if (s->continues) {
+        s->first_run_key = earlier->last_run_key;
+        s->first_sum = op(earlier->last_sum, s->first_sum);
+        if (s->runs == 1) {
+          s->last_run_key = s->first_run_key;
+          s->last_sum = s->first_sum;
+        }
+        --earlier->runs;
+      }
+      earlier = s;
+    }
+  }
+};
+
+template <class K, class V, class Values, class Equal, class Op>
+void reduce_shard_by_key(chunk& c, const K* keys, Values values, K* run_keys, V* sums, Equal equal,
+                         Op op, shard_ends<K, V>& ends) {
+  c.s.visit([&](auto policy) {
+    const K* const end = thrust::reduce_by_key(policy, keys, keys + c.size, values, run_keys, sums,
+                                               returning<bool>(equal), returning<V>(op))
+                             .first;
+    ends.runs = static_cast<std::size_t>(end - run_keys);
+  });
+  // On a GPU Thrust may give a run's last key, which shows when equal keys can differ.
+  if constexpr (!std::is_integral_v<K> || !is_standard<Equal, ::cuda::std::equal_to, K>)
+    if (c.d.is_gpu())
+      select_run_starts<K, callable<bool, portable_t<Equal>>>(c, {keys, {}, returning<bool>(equal)},
+                                                              run_keys, &ends.runs);
+  fetch(c.d, &ends.first_key, keys);
+  fetch(c.d, &ends.last_key, keys + c.size - 1);
+  fetch(c.d, &ends.last_run_key, run_keys + ends.runs - 1);
+  fetch(c.d, &ends.first_sum, sums);
+  fetch(c.d, &ends.last_sum, sums + ends.runs - 1);
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+
+namespace yoke::inline YOKE_ABI {
+
+/// For each run of equal neighbouring keys, its first key and its values combined in order.
+template <detail::stored_range Keys, detail::input_range Values,
+          detail::comparator<Keys> Equal = ::cuda::std::equal_to<>,
+          detail::functor<detail::value_t<Values>, detail::value_t<Values>, detail::value_t<Values>>
+              Op = ::cuda::std::plus<>>
+[[nodiscard]] std::pair<sharded_vector<detail::value_t<Keys>>,
+                        sharded_vector<detail::value_t<Values>>>
+reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equal = {},
+              Op op = {}) {
+  using namespace detail;
+  using K = value_t<Keys>;
+  using V = value_t<Values>;
+  require_one_length("reduce_by_key", std::size(keys), std::size(values));
+  const auto& resident_keys = made_resident(pool, keys, values);
+  const auto& resident_values = made_resident(pool, values, resident_keys);
+  auto key_source = reading(resident_keys);
+  auto value_source = reading(resident_values);
+  sweep items(pool, model_name<void(K, V, Equal, Op)>("reduce_by_key"),
+              {&key_source, &value_source});
+  const partition& split = items.fix_split();
+  require_memory(items.pool(), "the result of reduce_by_key",
+                 bytes_by_device(split, sizeof(K) + sizeof(V)));
+  growing_result<K> run_keys(pool, split, "the result of reduce_by_key");
+  growing_result<V> sums(pool, split, "the result of reduce_by_key");
+
+  std::vector<shard_ends<K, V>> ends(pool.size());
+  items.waits = true;
+  items.longest_chunk = item_limit;
+  items.run([&](chunk& c) {
+    const std::size_t d = c.d.index;
+    reduce_shard_by_key(c, key_source.at(c), value_source.at(c), run_keys.on(d), sums.on(d), equal,
+                        op, ends[d]);
+  });
+  const auto largest = std::ranges::max_element(split.counts());
+  if (*largest < split.total()) {
+    on_one_thread(items.pool(), static_cast<std::size_t>(largest - split.counts().begin()), ends,
+                  join_runs<callable<bool, portable_t<Equal>>, callable<V, portable_t<Op>>>{
+                      returning<bool>(equal), returning<V>(op)});
+    items.pool().on_devices(
+        "reduce_by_key: borders", split,
+        [&](shard& s) {
+          const shard_ends<K, V>& own = ends[s.device()];
+          if (!own.continues) return;
+          deposit(access::device_of(s), run_keys.on(s.device()), &own.first_run_key);
+          deposit(access::device_of(s), sums.on(s.device()), &own.first_sum);
+        },
+        false);
+  }
+  std::vector<std::size_t> counts(pool.size());
+  std::ranges::transform(ends, counts.begin(), &shard_ends<K, V>::runs);
+  return {run_keys.finish(counts), sums.finish(counts)};
+}
+
+} // namespace yoke::inline YOKE_ABI

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <yoke/algorithm/detail/reduce_chunk.hpp>
+
+namespace yoke::inline YOKE_ABI {
+
+/// Combines `init` and f of every element, in no order: `op` must be associative and commute.
+template <detail::input_range In, detail::element T,
+          detail::functor<T, const detail::value_t<In>&> F, detail::functor<T, T, T> Op>
+[[nodiscard]] T transform_reduce(pool_base& pool, const In& in, F f, T init, Op op) {
+  return detail::reduce_range<T>(pool, "transform_reduce", in, f, init, op).value_or(init);
+}
+
+} // namespace yoke::inline YOKE_ABI

@@ -1,0 +1,81 @@
+// The pool's algorithms over a cluster. yoke::indices are split over all of its devices. Any other
+// range is this rank's own part of the input, and may be empty.
+#pragma once
+
+#include <yoke/algorithm/for_each.hpp>
+#include <yoke/algorithm/reproducible_sum.hpp>
+#include <yoke/algorithm/transform_reduce.hpp>
+#include <yoke/cluster/cluster.hpp>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// Calls `part(range)` with this rank's share of `in`.
+template <class Key, class In, class Part>
+void on_own_part(team& t, const char* label, In& in, Part part) {
+  if constexpr (numbered<In>) {
+    workload work = in.work();
+    if (work.name.empty()) work.name = model_name<Key>(label);
+    t.execute(work, part);
+  } else {
+    t.ranks.together(label, [&] {
+      part(in);
+      t.pool.wait();
+    });
+  }
+}
+
+template <class T, class In, class F, class Op>
+T reduce_over(team& t, const char* label, const In& in, F f, T init, Op op) {
+  seed<T> own{};
+  on_own_part<void(F, T, Op)>(t, label, in, [&](const auto& range) {
+    if (const std::optional<T> sum = reduce_range<T>(t.pool, label, range, f, {}, op)) own = {*sum, true};
+  });
+  t.ranks.agree(text({label, " to ", sizeof(T), " bytes"}));
+  std::vector<partial<T>> parts{{0, init}};
+  for (const seed<T>& sum : t.ranks.world.gather(own))
+    if (sum.is_present) parts.push_back({0, sum.value});
+  t.ranks.together(label, [&] { // On one rank, since unlike devices may round differently.
+    const auto turn = core_of(t.pool).turn();
+    if (t.ranks.world.rank() == 0) accumulate(core_of(t.pool), 0, parts, op);
+  });
+  t.ranks.world.broadcast(std::as_writable_bytes(std::span(&parts.back().value, 1)), 0);
+  return parts.back().value;
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+
+namespace yoke::inline YOKE_ABI {
+
+template <detail::input_range In, detail::functor<void, detail::element_t<In>&> F>
+void for_each(cluster& all, In&& in, F f) {
+  detail::team& t = detail::access::inside(all);
+  detail::on_own_part<F>(t, "for_each", in, [&](auto& range) { yoke::for_each(t.pool, range, f); });
+}
+
+/// The same result on every rank.
+template <detail::input_range In, detail::element T = detail::value_t<In>, detail::functor<T, T, T> Op = ::cuda::std::plus<>>
+[[nodiscard]] T reduce(cluster& all, const In& in, T init = {}, Op op = {}) {
+  return detail::reduce_over(detail::access::inside(all), "reduce", in, detail::unchanged{}, init, op);
+}
+
+template <detail::input_range In, detail::element T, detail::functor<T, const detail::value_t<In>&> F, detail::functor<T, T, T> Op>
+[[nodiscard]] T transform_reduce(cluster& all, const In& in, F f, T init, Op op) {
+  return detail::reduce_over(detail::access::inside(all), "transform_reduce", in, f, init, op);
+}
+
+/// The same bits as on one device, however the elements are spread over the ranks.
+template <detail::real_range In>
+[[nodiscard]] detail::value_t<In> reproducible_sum(cluster& all, const In& in) {
+  detail::team& t = detail::access::inside(all);
+  detail::exact_sum<detail::value_t<In>> own{}, total{};
+  t.ranks.together(detail::text({"reproducible_sum to ", sizeof(detail::value_t<In>), " bytes"}), [&] { own = detail::sum_exactly(t.pool, in); });
+  MPI_Allreduce(MPI_IN_PLACE, own.limbs.data(), static_cast<int>(own.limbs.size()), MPI_UINT64_T, MPI_SUM, t.ranks.world.get());
+  total.add(own);
+  return total.rounded();
+}
+
+} // namespace yoke::inline YOKE_ABI

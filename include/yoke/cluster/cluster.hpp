@@ -1,0 +1,104 @@
+#pragma once
+
+#include <yoke/cluster/team.hpp>
+
+#include <concepts>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace yoke::inline YOKE_ABI {
+
+struct cluster_options {
+  /// Ranks that give one name share a machine. Left empty, it is MPI's processor name.
+  std::string machine{};
+};
+
+/// The pools of several MPI ranks, as one. Their devices are numbered in the order of the ranks.
+///
+/// Every rank must make the same calls in the same order, from the thread that may call MPI. An
+/// error on one rank is thrown on all, and names the rank. The pool must outlive the cluster.
+class cluster {
+public:
+  /// Ranks of one machine whose pools took every GPU by default divide those GPUs here, so make
+  /// the cluster before any container.
+  cluster(pool_base& pool, MPI_Comm comm, cluster_options options = {})
+      : team_(std::make_unique<detail::team>(pool, comm, std::move(options.machine))) {}
+
+  [[nodiscard]] std::size_t rank() const { return inside().ranks.world.rank(); }
+  [[nodiscard]] std::size_t ranks() const { return inside().ranks.world.size(); }
+  /// The number of devices on all ranks.
+  [[nodiscard]] std::size_t size() const { return devices().size(); }
+  [[nodiscard]] const std::vector<device_info>& devices() const { return inside().devices; }
+  /// The number in the cluster of this rank's device 0.
+  [[nodiscard]] std::size_t first_device() const { return inside().first_device(); }
+
+  /// The split that `run` would use now. Collective, as are the rest.
+  [[nodiscard]] partition plan(const workload& work) { return inside().plan(work); }
+
+  /// As the pool's, with items numbered over the whole cluster. It waits for the stream work.
+  /// `dynamic` work is dealt within each rank's share.
+  template <std::invocable<shard&> Body>
+  partition run(workload work, Body&& body) {
+    if (work.name.empty()) work.name = detail::model_name<std::decay_t<Body>>("run");
+    return inside().execute(work, [&](const detail::placed_indices& own) {
+      detail::job j;
+      j.work = own.work;
+      j.body = std::ref(body);
+      j.placed = &own.split;
+      j.first = own.first;
+      j.teaches = false;
+      detail::core_of(team_->pool).run(j);
+    });
+  }
+
+  template <std::invocable<shard&> Body>
+  void each_device(Body&& body) {
+    inside().ranks.together("each_device", [&] {
+      team_->pool.each_device(body);
+      team_->pool.wait();
+    });
+  }
+
+  /// The cluster's own work, and the devices, links and traffic of every rank.
+  [[nodiscard]] pool_report report() {
+    detail::team& t = inside();
+    pool_report own, all;
+    t.ranks.together("report", [&] { own = t.pool.report(); });
+    own.bytes.between_machines = t.sent_bytes;
+    own.notes.insert(own.notes.end(), t.notes.begin(), t.notes.end());
+    std::size_t r = 0;
+    for (const std::string& packed : t.ranks.world.gather(detail::pack(own)))
+      merge(all, detail::unpack<pool_report>(packed), r++);
+    detail::explain(all, t.history, detail::core_of(t.pool).policy->learns);
+    return all;
+  }
+
+private:
+  friend detail::access;
+
+  std::unique_ptr<detail::team> team_;
+
+  [[nodiscard]] detail::team& inside() const {
+    if (!team_) throw invalid_argument("this cluster was moved from.");
+    return *team_;
+  }
+
+  static void merge(pool_report& all, pool_report part, std::size_t rank) {
+    for (link_info& link : part.links) {
+      link.a += all.devices.size();
+      link.b += all.devices.size();
+      all.links.push_back(std::move(link));
+    }
+    for (const auto list : {&pool_report::devices, &pool_report::skipped})
+      for (device_info& d : part.*list)
+        (all.*list).emplace_back(std::move(d)).name += detail::text({" on rank ", rank});
+    for (const std::string& note : part.notes)
+      all.notes.push_back(detail::text({"Rank ", rank, ": ", note}));
+    using bytes = traffic_report;
+    for (const auto count : {&bytes::from_host, &bytes::to_host, &bytes::direct, &bytes::staged, &bytes::by_reducer, &bytes::between_machines})
+      all.bytes.*count += part.bytes.*count;
+  }
+};
+
+} // namespace yoke::inline YOKE_ABI

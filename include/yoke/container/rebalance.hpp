@@ -1,0 +1,180 @@
+#pragma once
+
+#include <yoke/container/redistribute.hpp>
+#include <yoke/plan/compilation.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <span>
+#include <vector>
+
+namespace yoke {
+namespace detail {
+inline namespace YOKE_ABI {
+
+bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given);
+
+} // namespace YOKE_ABI
+} // namespace detail
+
+inline namespace YOKE_ABI {
+
+/// Moves vectors that line up to the split that the work so far says is best, if that pays: the
+/// gain must exceed the timing noise and repay the move within 1000 calls. Returns whether it did.
+///
+/// It waits for the work so far. With a policy that gives no costs it moves to that policy's split.
+template <class T, class... More>
+bool rebalance(pool_base& pool, sharded_vector<T>& x, sharded_vector<More>&... more) {
+  return detail::rebalance_all(pool, {&detail::access::inside(x), &detail::access::inside(more)...});
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// The same cut, counted in rows of `width`, which divides every count.
+inline partition in_rows(const partition& cut, std::size_t width) {
+  std::vector<std::size_t> counts = cut.counts();
+  for (std::size_t& count : counts)
+    count /= width;
+  return partition(std::move(counts));
+}
+
+/// Whether two partitions cut in the same proportions, in whole rows.
+inline bool lines_up(const partition& a, const partition& b) {
+  const std::size_t rows = std::gcd(a.total(), b.total());
+  if (rows == 0) return false;
+  const partition coarse = in_rows(a, a.total() / rows);
+  return coarse.total() == rows && width_between(coarse, b) != 0;
+}
+
+/// Chooses a new split for vectors that line up, from the work that has run on them.
+class rebalancer {
+public:
+  rebalancer(core& pool, std::span<storage* const> vectors) : pool_(pool), vectors_(vectors) {
+    const partition& first = vectors[0]->cut;
+    std::size_t rows = 0;
+    for (const storage* v : vectors) {
+      if (!lines_up(first, v->cut))
+        throw invalid_argument(
+            text({"rebalance was given vectors split ", partition_text(first), " and ",
+                  partition_text(v->cut),
+                  ", which do not line up. Call it for each, or use yoke::redistribute."}));
+      rows = std::gcd(rows, v->cut.total() / v->cut.width());
+    }
+    for (resident_use& use : pool.keeper.history.resident) {
+      if (!lines_up(first, use.cut)) continue;
+      uses_.push_back(&use);
+      rows = std::gcd(rows, use.cut.total() / use.cut.width());
+    }
+    now_ = in_rows(first, first.total() / rows);
+    work_.items = rows;
+    for (const storage* v : vectors)
+      work_.bytes_per_item += v->cut.total() / rows * v->element_bytes;
+  }
+
+  bool run() {
+    partition best;
+    try {
+      if (pool_.policy->has_times && uses_.empty()) return false;
+      if (!uses_.empty()) work_.name = uses_.back()->name;
+      const std::vector<lane> lanes =
+          pool_.policy->has_times ? summed_lanes() : std::vector<lane>{};
+      best = lanes.empty() ? pool_.policy->plan(pool_.infos(), work_)
+                           : split_over(lanes, pool_.infos(), work_);
+      if (best == now_ || (!lanes.empty() && !pays(lanes, best))) return false;
+    } catch (const capacity_error&) { // There is no room for new shards beside the old.
+      return false;
+    }
+    std::vector<partition> next;
+    for (const storage* v : vectors_)
+      next.push_back(scaled(best, v->cut));
+    move_vectors(pool_, vectors_, next);
+    for (resident_use* use : uses_) // Older work weighs less from now on.
+      *use = {use->name, scaled(best, use->cut), (use->calls + 1) / 2};
+    return true;
+  }
+
+private:
+  /// Whoever rebalances means to iterate. A move must be repaid within this many more calls.
+  static constexpr double horizon = 1000;
+
+  core& pool_;
+  std::span<storage* const> vectors_;
+  std::vector<resident_use*> uses_;
+  partition now_;
+  workload work_;
+  double noise_ = 0;
+
+  [[nodiscard]] partition scaled(const partition& rows, const partition& like) const {
+    const partition elements = rows * (like.total() / like.width() / work_.items);
+    return partition(elements.counts()) * like.width();
+  }
+
+  /// The cost of a row for one call of the commonest work, and the others in proportion.
+  std::vector<lane> summed_lanes() {
+    std::vector<lane> sum(pool_.size(), {.step = 0, .cap = 1});
+    const auto most_calls =
+        static_cast<double>(std::ranges::max(uses_, {}, &resident_use::calls)->calls);
+    double noise = 0, weights = 0;
+    for (const resident_use* use : uses_) {
+      workload work;
+      work.items = use->cut.total();
+      work.name = use->name;
+      const std::vector<lane> lanes = pool_.policy->lanes(pool_.infos(), work);
+      const double often = static_cast<double>(use->calls) / most_calls;
+      const auto record = pool_.keeper.history.records.find(use->name);
+      for (std::size_t d = 0; d < sum.size(); ++d) {
+        sum[d].fixed += often * lanes[d].fixed;
+        sum[d].step += often * lanes[d].step * static_cast<double>(work.items) /
+                       static_cast<double>(work_.items);
+        sum[d].cap &= lanes[d].cap;
+        if (record == pool_.keeper.history.records.end()) continue;
+        const work_record::share& share = record->second.shares[d];
+        noise += often * share.seconds * share.noise;
+        weights += often * share.seconds;
+      }
+    }
+    noise_ = weights > 0 ? noise / weights : 0;
+    return sum;
+  }
+
+  [[nodiscard]] bool pays(const std::vector<lane>& lanes, const partition& best) const {
+    const device_span devices = pool_.infos();
+    double before = 0, after = 0, moving = 0;
+    for (std::size_t d = 0; d < lanes.size(); ++d) {
+      const std::size_t old_rows = now_.counts()[d], new_rows = best.counts()[d];
+      if (old_rows > 0) before = std::max(before, lanes[d].finish<double>(old_rows));
+      if (new_rows > 0) after = std::max(after, lanes[d].finish<double>(new_rows));
+      const std::size_t begin = std::max(now_.offset(d), best.offset(d));
+      const std::size_t kept =
+          std::max(std::min(now_.offset(d + 1), best.offset(d + 1)), begin) - begin;
+      const auto bytes =
+          static_cast<double>((std::max(old_rows, new_rows) - kept) * work_.bytes_per_item);
+      moving = std::max(moving,
+                        bytes / (devices[d].link_bandwidth > 0 ? devices[d].link_bandwidth : 1e10));
+    }
+    const double gain = before - after;
+    return gain > before * std::max(0.015, 2 * noise_) && gain * horizon > moving;
+  }
+};
+
+YOKE_INLINE bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given) {
+  core& owner = core_of(pool);
+  const auto turn = owner.turn();
+  std::vector<storage*> vectors;
+  for (storage* v : given) {
+    v->require_pool(owner);
+    if (v->cut.total() > 0 && std::ranges::count(vectors, v) == 0) vectors.push_back(v);
+  }
+  owner.wait();
+  return !vectors.empty() && rebalancer(owner, vectors).run();
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+#endif

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <yoke/container/sharded_view.hpp>
+#include <yoke/container/storage.hpp>
+
+#include <cuda/std/span>
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+namespace yoke {
+namespace detail {
+inline namespace YOKE_ABI {
+
+template <class T>
+::cuda::std::span<T> copy_on(const shards& x, const shard& s) {
+  x.require_pool(s);
+  return {reinterpret_cast<T*>(x.at(s.device())), x.cut.counts()[0]};
+}
+
+template <class T>
+std::vector<T> copy_to_host(const shards& x, std::size_t device) {
+  return x.to_vector<T>(only_on(device, x.data.size(), x.cut.counts()[0]));
+}
+
+} // namespace YOKE_ABI
+} // namespace detail
+
+inline namespace YOKE_ABI {
+
+/// A full copy of one buffer on each device of a pool: weights, gradients, a table.
+/// It may outlive the pool.
+template <detail::element T>
+class replicated {
+public:
+  using value_type = T;
+
+  /// Zeroed.
+  replicated(const pool_base& pool, std::size_t n) : storage_(allocate(pool, n)) {
+    storage_->zero();
+  }
+
+  template <detail::host_range_of<T> R>
+  replicated(const pool_base& pool, const R& values) : storage_(allocate(pool, std::size(values))) {
+    assign(values);
+  }
+
+  /// Of one copy.
+  [[nodiscard]] std::size_t size() const noexcept {
+    return storage_ ? storage_->cut.counts()[0] : 0;
+  }
+
+  /// The copy on this shard's device.
+  [[nodiscard]] ::cuda::std::span<T> on(const shard& s) { return detail::copy_on<T>(inside(), s); }
+  [[nodiscard]] ::cuda::std::span<const T> on(const shard& s) const {
+    return detail::copy_on<const T>(inside(), s);
+  }
+
+  /// One device's copy. Waits for the work on it.
+  [[nodiscard]] std::vector<T> to_host(std::size_t device = 0) const {
+    return detail::copy_to_host<T>(inside(), device);
+  }
+
+  /// Overwrites every copy with as many values, which are free again on return.
+  template <detail::host_range_of<T> R>
+  void assign(const R& values) {
+    detail::shards::require_length(std::size(values), inside().cut.counts()[0]);
+    storage_->upload(std::data(values), true);
+  }
+
+private:
+  friend detail::access;
+
+  std::unique_ptr<detail::storage> storage_;
+
+  static std::unique_ptr<detail::storage> allocate(const pool_base& pool, std::size_t n) {
+    return std::make_unique<detail::storage>(detail::access::inside(pool),
+                                             partition(std::vector(pool.size(), n)), sizeof(T),
+                                             "a replicated buffer");
+  }
+
+  [[nodiscard]] detail::storage& inside() const {
+    if (!storage_) throw invalid_argument("this replicated was moved from.");
+    return *storage_;
+  }
+};
+
+template <detail::host_range R>
+replicated(const pool_base&, const R&)
+    -> replicated<std::remove_const_t<detail::pointee_t<const R>>>;
+
+/// Your own buffers of one length, one on each device, for collectives. It owns and copies nothing.
+template <detail::element T>
+class replicated_view {
+public:
+  using value_type = T;
+
+  template <detail::buffers_of<T> Buffers>
+  replicated_view(const pool_base& pool, Buffers&& buffers)
+      : replicated_view(detail::view_buffers<T>(pool, buffers)) {}
+  /// From raw pointers: `{{pointer0, count}, {pointer1, count}}`.
+  replicated_view(const pool_base& pool, std::initializer_list<::cuda::std::span<T>> buffers)
+      : replicated_view(detail::view_buffers<T>(pool, buffers)) {}
+
+  [[nodiscard]] std::size_t size() const { return inside().cut.counts()[0]; }
+  [[nodiscard]] ::cuda::std::span<T> on(const shard& s) const {
+    return detail::copy_on<T>(inside(), s);
+  }
+  [[nodiscard]] std::vector<T> to_host(std::size_t device = 0) const {
+    return detail::copy_to_host<T>(inside(), device);
+  }
+
+private:
+  friend detail::access;
+
+  detail::shards shards_;
+
+  explicit replicated_view(detail::shards buffers) : shards_(std::move(buffers)) {
+    if (std::ranges::min(shards_.cut.counts()) != std::ranges::max(shards_.cut.counts()))
+      throw invalid_argument("the buffers of a replicated_view must have one length, but have " +
+                             detail::partition_text(shards_.cut) + ".");
+  }
+
+  [[nodiscard]] const detail::shards& inside() const {
+    if (!shards_.owner) throw invalid_argument("this view was moved from.");
+    return shards_;
+  }
+};
+
+template <class Buffers>
+replicated_view(const pool_base&, Buffers&&) -> replicated_view<detail::buffer_element_t<Buffers>>;
+
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <yoke/container/sharded_view.hpp>
+#include <yoke/container/storage.hpp>
+
+#include <cuda/std/span>
+
+#include <memory>
+#include <vector>
+
+namespace yoke::inline YOKE_ABI {
+
+/// One vector whose consecutive runs lie on the devices of a pool. It may outlive the pool.
+///
+/// With no partition given it takes that of the oldest live vector of its length, so that the two
+/// line up, or else the policy's. Its data never moves by itself.
+template <detail::element T>
+class sharded_vector {
+public:
+  using value_type = T;
+
+  /// Zeroed.
+  sharded_vector(const pool_base& pool, std::size_t n) {
+    const auto turn = detail::core_of(pool).turn();
+    *this = sharded_vector(pool, detail::place_vector(detail::core_of(pool), n, sizeof(T)));
+  }
+
+  /// Zeroed.
+  sharded_vector(const pool_base& pool, yoke::partition where)
+      : sharded_vector(allocate(pool, std::move(where))) {
+    storage_->zero();
+  }
+
+  template <detail::host_range_of<T> R>
+  sharded_vector(const pool_base& pool, const R& values) {
+    const auto turn = detail::core_of(pool).turn();
+    *this = sharded_vector(
+        pool, values, detail::place_vector(detail::core_of(pool), std::size(values), sizeof(T)));
+  }
+
+  template <detail::host_range_of<T> R>
+  sharded_vector(const pool_base& pool, const R& values, yoke::partition where) {
+    detail::shards::require_length(std::size(values), where.total());
+    *this = sharded_vector(allocate(pool, std::move(where)));
+    assign(values);
+  }
+
+  [[nodiscard]] std::size_t size() const noexcept { return storage_ ? storage_->cut.total() : 0; }
+  [[nodiscard]] const yoke::partition& partition() const { return inside().cut; }
+
+  /// Exactly this shard's rows, from 0. Throws unless the vector's partition is the running one
+  /// times a whole number.
+  [[nodiscard]] ::cuda::std::span<T> on(const shard& s) { return detail::rows_of<T>(inside(), s); }
+  [[nodiscard]] ::cuda::std::span<const T> on(const shard& s) const {
+    return detail::rows_of<const T>(inside(), s);
+  }
+
+  /// Waits for the work on it.
+  [[nodiscard]] std::vector<T> to_host() const {
+    return inside().template to_vector<T>(partition());
+  }
+
+  /// Overwrites it with as many values, which are free again on return.
+  template <detail::host_range_of<T> R>
+  void assign(const R& values) {
+    detail::shards::require_length(std::size(values), inside().cut.total());
+    storage_->upload(std::data(values), false);
+  }
+
+private:
+  friend detail::access;
+
+  std::unique_ptr<detail::storage> storage_;
+
+  explicit sharded_vector(std::unique_ptr<detail::storage> filled) : storage_(std::move(filled)) {
+    const auto turn = storage_->owner->turn();
+    storage_->list();
+  }
+
+  static std::unique_ptr<detail::storage> allocate(const pool_base& pool, yoke::partition where) {
+    return std::make_unique<detail::storage>(detail::access::inside(pool), std::move(where),
+                                             sizeof(T), "a new vector");
+  }
+
+  [[nodiscard]] detail::storage& inside() const {
+    if (!storage_) throw invalid_argument("this sharded_vector was moved from.");
+    return *storage_;
+  }
+};
+
+template <detail::host_range R, class... Where>
+sharded_vector(const pool_base&, const R&, Where...)
+    -> sharded_vector<std::remove_const_t<detail::pointee_t<const R>>>;
+
+} // namespace yoke::inline YOKE_ABI

@@ -1,0 +1,148 @@
+#pragma once
+
+#include <yoke/container/storage.hpp>
+#include <yoke/plan/compilation.hpp>
+
+#include <cuda/std/span>
+
+#include <iterator>
+#include <memory>
+#include <type_traits>
+#include <vector>
+
+namespace yoke {
+namespace detail {
+inline namespace YOKE_ABI {
+
+template <class T>
+T* raw_pointer(T* pointer) {
+  return pointer;
+}
+template <class Fancy>
+auto raw_pointer(const Fancy& pointer) -> decltype(pointer.get()) {
+  return pointer.get();
+}
+
+template <class Buffers>
+using buffer_element_t =
+    std::remove_pointer_t<decltype(raw_pointer(std::begin(std::declval<Buffers&>())->data()))>;
+
+/// One buffer for each device: spans, thrust::device_vectors, or anything with data() and size().
+template <class Buffers, class T>
+concept buffers_of = std::is_same_v<const buffer_element_t<Buffers>, const T> &&
+                     std::is_convertible_v<buffer_element_t<Buffers>*, T*>;
+
+/// Checks that each buffer lies on its device.
+void require_own_buffers(const shards& view);
+
+template <class T, class Buffers>
+shards view_buffers(const pool_base& pool, Buffers& buffers) {
+  shards view{access::inside(pool), {}, sizeof(T)};
+  std::vector<std::size_t> counts;
+  for (auto& b : buffers) {
+    counts.push_back(b.size());
+    view.data.push_back(
+        reinterpret_cast<std::byte*>(const_cast<std::remove_const_t<T>*>(raw_pointer(b.data()))));
+  }
+  view.cut = partition(std::move(counts));
+  require_own_buffers(view);
+  return view;
+}
+
+/// The elements of `x` that belong to the rows of a shard.
+template <class T>
+::cuda::std::span<T> rows_of(const shards& x, const shard& s) {
+  x.require_pool(s);
+  const placement& place = access::place_of(s);
+  if (place.running == nullptr)
+    throw invalid_argument("x.on(s) needs a shard with a fixed run of items, which each_device and "
+                           "dynamic work do not have. Use pool.run(x.partition(), body).");
+  const std::size_t width = width_between(*place.running, x.cut);
+  if (width == 0)
+    throw invalid_argument(
+        text({"a vector split ", partition_text(x.cut), " does not line up with the running split ",
+              partition_text(*place.running),
+              ". Use pool.run(x.partition(), body), or move it with yoke::redistribute."}));
+  const std::size_t row = place.begin - place.first - place.running->offset(s.device());
+  return {reinterpret_cast<T*>(x.at(s.device(), row * width)), place.size * width};
+}
+
+} // namespace YOKE_ABI
+} // namespace detail
+
+inline namespace YOKE_ABI {
+
+/// Your own buffers, one on each device, seen as one vector. It owns and copies nothing.
+///
+/// Order the pool with the streams that use them: see pool_base::order_after.
+template <class T>
+  requires detail::element<std::remove_const_t<T>>
+class sharded_view {
+public:
+  using value_type = std::remove_const_t<T>;
+
+  template <detail::buffers_of<T> Buffers>
+  sharded_view(const pool_base& pool, Buffers&& buffers)
+      : shards_(detail::view_buffers<T>(pool, buffers)) {}
+  /// From raw pointers: `{{pointer0, count0}, {pointer1, count1}}`.
+  sharded_view(const pool_base& pool, std::initializer_list<::cuda::std::span<T>> buffers)
+      : shards_(detail::view_buffers<T>(pool, buffers)) {}
+
+  [[nodiscard]] std::size_t size() const noexcept { return shards_.cut.total(); }
+  [[nodiscard]] const yoke::partition& partition() const noexcept { return shards_.cut; }
+  [[nodiscard]] ::cuda::std::span<T> on(const shard& s) const {
+    return detail::rows_of<T>(inside(), s);
+  }
+  [[nodiscard]] std::vector<value_type> to_host() const {
+    return inside().template to_vector<value_type>(shards_.cut);
+  }
+
+private:
+  friend detail::access;
+
+  detail::shards shards_;
+
+  [[nodiscard]] const detail::shards& inside() const {
+    if (!shards_.owner) throw invalid_argument("this view was moved from.");
+    return shards_;
+  }
+};
+
+template <class Buffers>
+sharded_view(const pool_base&, Buffers&&) -> sharded_view<detail::buffer_element_t<Buffers>>;
+
+} // namespace YOKE_ABI
+} // namespace yoke
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail::inline YOKE_ABI {
+
+YOKE_INLINE void require_own_buffers(const shards& view) {
+  core& pool = *view.owner;
+  const auto turn = pool.turn();
+  if (view.data.size() != pool.size())
+    throw invalid_argument(text({"a view was given ", view.data.size(), " buffers for ",
+                                 pool.size(), " devices. Give one for each, empty if need be."}));
+  pool.devices.conduct([&](device& conductor) {
+    for (const std::size_t i : pool.devices.everyone()) {
+      if (view.cut.counts()[i] == 0) continue;
+      const device& d = pool.devices[i];
+      const location found =
+          view.data[i] != nullptr ? conductor.api.locate(view.data[i]) : location{};
+      const bool is_right =
+          d.is_gpu() ? found.ordinal == d.info.ordinal : found.kind != memory_kind::device;
+      if (view.data[i] == nullptr || !is_right)
+        throw invalid_argument(
+            text({"buffer ", i, " of a view is ",
+                  view.data[i] == nullptr ? "null"
+                  : found.ordinal < 0     ? "host memory"
+                                          : text({"on GPU ", found.ordinal}),
+                  ", but must be in the memory of ", device_text(i, d.info),
+                  d.is_gpu() ? text({", which is GPU ", d.info.ordinal}) : "", "."}));
+    }
+  });
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+#endif

@@ -1,0 +1,50 @@
+// Which devices this program has. The CMake target decides, never the compiler that reads a file.
+#pragma once
+
+#if defined(YOKE_BACKEND_HOST) && defined(YOKE_BACKEND_MIXED)
+#error "yoke: a program has one backend. Link only one of yoke::cuda, yoke::host and yoke::mixed."
+#elif defined(YOKE_BACKEND_HOST)
+#define YOKE_ABI host_backend
+#define YOKE_HAS_GPU 0
+#define YOKE_HAS_CPU 1
+#elif defined(YOKE_BACKEND_MIXED)
+#define YOKE_ABI mixed_backend
+#define YOKE_HAS_GPU 1
+#define YOKE_HAS_CPU 1
+#else
+#define YOKE_ABI cuda_backend
+#define YOKE_HAS_GPU 1
+#define YOKE_HAS_CPU 0
+#endif
+
+// Whether this file can hold GPU kernels. Only templates may depend on it, and they must refuse to
+// compile rather than differ: the linker keeps one copy of each for the whole program.
+#if YOKE_HAS_GPU && defined(__CUDACC__)
+#define YOKE_GPU_KERNELS 1
+#else
+#define YOKE_GPU_KERNELS 0
+#endif
+
+#if YOKE_HAS_GPU
+#include <cuda_runtime_api.h>
+#elif !defined(__CUDACC__) && !defined(__host__)
+// So that one source serves every backend.
+#define __host__   // NOLINT(bugprone-reserved-identifier)
+#define __device__ // NOLINT(bugprone-reserved-identifier)
+#endif
+
+struct CUstream_st; // NOLINT(readability-identifier-naming): CUDA's own.
+
+namespace yoke {
+
+/// cudaStream_t, under a name that needs no CUDA. A CPU device's is null.
+using stream_handle = CUstream_st*;
+
+namespace detail {
+inline namespace YOKE_ABI {
+
+inline constexpr bool has_gpu = YOKE_HAS_GPU, has_cpu = YOKE_HAS_CPU;
+
+} // namespace YOKE_ABI
+} // namespace detail
+} // namespace yoke

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <yoke/device/backend.hpp>
+#include <yoke/plan/compilation.hpp>
+#include <yoke/plan/device_info.hpp>
+
+#include <vector>
+
+namespace yoke::inline YOKE_ABI {
+
+/// Every visible GPU, then the CPU if the backend can use it.
+///
+/// It creates no context, and so cannot see what others hold: a GPU's available_memory is its
+/// total.
+[[nodiscard]] std::vector<device_info> list_devices();
+
+} // namespace yoke::inline YOKE_ABI
+
+#if YOKE_DEFINITIONS
+#include <yoke/device/discovery.hpp>
+
+namespace yoke::inline YOKE_ABI {
+
+YOKE_INLINE std::vector<device_info> list_devices() {
+  std::vector<device_info> devices = detail::find_gpus().gpus;
+#if YOKE_HAS_CPU
+  devices.push_back(detail::describe_cpu(detail::cpu_threads()));
+#endif
+  return devices;
+}
+
+} // namespace yoke::inline YOKE_ABI
+#endif

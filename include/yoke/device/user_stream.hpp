@@ -1,0 +1,38 @@
+#pragma once
+
+#include <yoke/device/driver.hpp>
+#include <yoke/plan/compilation.hpp>
+#include <yoke/plan/error.hpp>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// Orders `later` after the work that is now in `earlier`, through `event` of the latter's GPU.
+///
+/// It runs on the user's thread, since a default stream means something else on any other. It
+/// selects no device.
+void order_streams(stream_handle earlier, stream_handle later, void* event, driver& api,
+                   const device_info& gpu);
+
+} // namespace yoke::detail::inline YOKE_ABI
+
+#if YOKE_DEFINITIONS
+#include <yoke/device/gpu_driver.hpp>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+YOKE_INLINE void order_streams([[maybe_unused]] stream_handle earlier,
+                               [[maybe_unused]] stream_handle later, [[maybe_unused]] void* event,
+                               [[maybe_unused]] driver& api,
+                               [[maybe_unused]] const device_info& gpu) {
+#if YOKE_HAS_GPU
+  const cudaError_t code = tolerate(cudaEventRecord(static_cast<cudaEvent_t>(event), earlier));
+  if (code == cudaErrorInvalidResourceHandle)
+    throw invalid_argument("the stream does not belong to " + gpu_text(gpu) +
+                           ". Pass the index in the pool of the stream's device.");
+  static_cast<gpu_driver&>(api).check(code, "recording an event");
+  api.order(later, event);
+#endif
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+#endif

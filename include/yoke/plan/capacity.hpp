@@ -1,0 +1,102 @@
+#pragma once
+
+#include <yoke/plan/compilation.hpp>
+#include <yoke/plan/error.hpp>
+#include <yoke/plan/policy.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace yoke {
+namespace detail {
+
+void validate(const workload& work);
+
+/// The whole grains that fit on a device at one time.
+std::size_t grains_that_fit(const device_info& device, const workload& work);
+
+inline std::size_t items_that_fit(const device_info& device, const workload& work) {
+  return std::min(saturating_product(grains_that_fit(device, work), work.grain), item_limit);
+}
+
+inline std::size_t bytes_needed(const workload& work, std::size_t items) {
+  return saturating_sum(work.fixed_bytes, saturating_product(items, work.bytes_per_item));
+}
+
+std::vector<std::size_t> available_memory(device_span devices);
+
+/// Reports that the devices, which hold `held` items each, cannot take the work.
+[[noreturn]] void throw_shortfall(device_span devices, const workload& work,
+                                  std::span<const std::size_t> held);
+
+} // namespace detail
+
+/// The largest batch of such items that fits on the devices in one pass; at most 2^63.
+[[nodiscard]] std::size_t max_items(std::span<const device_info> devices, const workload& work);
+
+} // namespace yoke
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+
+YOKE_INLINE void validate(const workload& work) {
+  if (work.grain == 0) throw invalid_argument("workload::grain is 0. It must be at least 1.");
+  if (work.items > item_limit)
+    throw invalid_argument(text({"workload::items is ", work.items,
+                                 ", past the limit of 2^63. Was a negative number converted?"}));
+}
+
+YOKE_INLINE std::size_t grains_that_fit(const device_info& device, const workload& work) {
+  if (device.available_memory < work.fixed_bytes) return 0;
+  if (work.bytes_per_item == 0) return ceil_div(item_limit, work.grain);
+  return (device.available_memory - work.fixed_bytes) / work.bytes_per_item / work.grain;
+}
+
+YOKE_INLINE std::vector<std::size_t> available_memory(device_span devices) {
+  std::vector<std::size_t> bytes;
+  for (const device_info& device : devices)
+    bytes.push_back(device.available_memory);
+  return bytes;
+}
+
+YOKE_INLINE void throw_shortfall(device_span devices, const workload& work,
+                                 std::span<const std::size_t> held) {
+  constexpr std::size_t most_listed = 8;
+  std::string list;
+  std::size_t most = 0;
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    most += held[i];
+    if (i < most_listed)
+      list += text({i == 0 ? "" : ", ", device_text(i, devices[i]), " holds ", held[i]});
+  }
+  const std::string fixed =
+      work.fixed_bytes == 0 ? "" : " and " + bytes_text(work.fixed_bytes) + " a device";
+  const std::string remedy =
+      most == 0 ? "Free some memory, or make the items, the grain or fixed_bytes smaller."
+                : text({"Use at most ", most, " items, or set workload::multi_pass."});
+  throw capacity_error(
+      text({work.items, " items of ", bytes_text(work.bytes_per_item), fixed, " do not fit: ", list,
+            devices.size() > most_listed ? ", ..." : "", ". That is ", work.items - most,
+            " too few (", bytes_text(saturating_product(work.items - most, work.bytes_per_item)),
+            "). ", remedy}),
+      bytes_needed(work, work.items), available_memory(devices));
+}
+
+} // namespace yoke::detail
+
+namespace yoke {
+
+YOKE_INLINE std::size_t max_items(std::span<const device_info> devices, const workload& work) {
+  detail::validate(work);
+  std::size_t most = 0;
+  for (const device_info& device : devices)
+    most = detail::saturating_sum(most, detail::items_that_fit(device, work));
+  return std::min(most, detail::item_limit);
+}
+
+} // namespace yoke
+#endif

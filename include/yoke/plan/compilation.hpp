@@ -1,0 +1,18 @@
+// Where the definitions of functions that are not templates are compiled.
+//
+// They stand at the foot of their headers, under YOKE_DEFINITIONS. By default they are inline, in
+// every file. With YOKE_SEPARATE_COMPILATION only the file that includes <yoke/implementation.hpp>
+// has them. nvcc's device pass never needs them.
+#pragma once
+
+#if defined(__CUDA_ARCH__) || (defined(YOKE_SEPARATE_COMPILATION) && !defined(YOKE_IMPLEMENTATION))
+#define YOKE_DEFINITIONS 0
+#else
+#define YOKE_DEFINITIONS 1
+#endif
+
+#ifdef YOKE_IMPLEMENTATION
+#define YOKE_INLINE
+#else
+#define YOKE_INLINE inline
+#endif

@@ -1,0 +1,157 @@
+#pragma once
+
+#include <yoke/plan/compilation.hpp>
+#include <yoke/plan/plan.hpp>
+
+#include <concepts>
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <vector>
+
+namespace yoke {
+
+struct conformance_options {
+  std::size_t devices = 0; ///< Of every machine; 0 for anything from 1 to 16.
+  std::size_t cases = 500;
+  std::uint64_t seed = 1;
+};
+
+struct conformance_result {
+  std::size_t cases = 0;
+  std::vector<std::string> failures; ///< The first ten, each with its machine and workload.
+
+  /// True if the policy passed.
+  explicit operator bool() const noexcept { return failures.empty(); }
+
+  friend std::ostream& operator<<(std::ostream& out, const conformance_result& result) {
+    if (result) return out << "passed " << result.cases << " cases\n";
+    for (const std::string& failure : result.failures)
+      out << failure << '\n';
+    return out;
+  }
+};
+
+namespace detail {
+
+/// Makes machines and workloads from a seed, the same on every platform.
+class case_maker {
+public:
+  explicit case_maker(std::uint64_t seed) : state_(seed) {}
+
+  std::size_t below(std::size_t bound);
+
+  /// Cards of 1 to 80 GiB; some are full, and some have attributes that are unknown.
+  std::vector<device_info> machine(std::size_t count);
+
+  workload work();
+
+private:
+  std::uint64_t state_;
+};
+
+/// What is wrong with the policy on one case, or nothing.
+template <class Policy>
+std::string check_case(Policy& policy, device_span devices, const workload& work) {
+  for (int call = 0; call < (learning_policy<Policy> ? 4 : 1); ++call) {
+    partition p;
+    try {
+      p = plan(policy, devices, work);
+    } catch (const capacity_error& refusal) { // Right only if the devices that it may use are full.
+      std::vector<lane> lanes(devices.size(), {.cap = 1});
+      if constexpr (!has_split<Policy>)
+        if (std::ranges::any_of(devices, &device_info::available_memory))
+          lanes = lanes_of(policy, devices, work);
+      std::size_t room = 0;
+      for (std::size_t i = 0; i < devices.size(); ++i)
+        if (devices[i].available_memory > 0)
+          room = saturating_sum(room, lanes[i].cap * items_that_fit(devices[i], work));
+      const bool fits = room >= work.items || (work.multi_pass && room > 0);
+      return fits ? text({"it refused work that fits: ", refusal.what()}) : "";
+    }
+    if (plan(policy, devices, work) != p) return "planning twice gave two different splits";
+    if constexpr (learning_policy<Policy>) {
+      std::vector<timing> timings; // Like a pool, leave out the devices that had no items.
+      for (std::size_t i = 0; i < devices.size(); ++i)
+        if (const std::size_t n = p.counts()[i]; n > 0)
+          timings.push_back({i, n, 1e-5 + 1e-9 * static_cast<double>(n * (i + 1)), call > 0});
+      if (!timings.empty()) policy.observe(devices, work, std::span<const timing>(timings));
+    }
+  }
+  return "";
+}
+
+} // namespace detail
+
+/// Tries a policy on generated machines and workloads. It needs no GPU and no test framework.
+///
+/// A policy passes if its results are valid, planning is repeatable, it refuses only work that does
+/// not fit, and all of that still holds after it has observed timings. Each case gets a fresh copy.
+template <partition_policy Policy>
+  requires std::copy_constructible<Policy>
+[[nodiscard]] conformance_result check_policy(const Policy& policy,
+                                              conformance_options options = {}) {
+  conformance_result result;
+  detail::case_maker maker(options.seed);
+  for (; result.cases < options.cases && result.failures.size() < 10; ++result.cases) {
+    const std::vector<device_info> devices = maker.machine(options.devices);
+    const workload work = maker.work();
+    std::string problem;
+    try {
+      Policy copy = policy;
+      problem = detail::check_case(copy, devices, work);
+    } catch (const std::exception& thrown) {
+      problem = thrown.what();
+    }
+    if (problem.empty()) continue;
+    std::string machine;
+    for (const device_info& d : devices)
+      machine +=
+          detail::text({" [", detail::bytes_text(d.available_memory), ", ", d.flops, " flops]"});
+    result.failures.push_back(detail::text(
+        {"case ", result.cases, ": ", problem, "\n  ", work.items, " items, grain ", work.grain,
+         ", ", work.bytes_per_item, " bytes an item, ", work.fixed_bytes, " fixed, on", machine}));
+  }
+  return result;
+}
+
+} // namespace yoke
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+
+YOKE_INLINE std::size_t case_maker::below(std::size_t bound) {
+  state_ = state_ * 6364136223846793005U + 1442695040888963407U;
+  return (state_ >> 16) % bound;
+}
+
+YOKE_INLINE std::vector<device_info> case_maker::machine(std::size_t count) {
+  std::vector<device_info> devices(count != 0 ? count : 1 + below(16));
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    device_info& d = devices[i];
+    d.name = d.uuid = text({"card-", i});
+    d.ordinal = static_cast<int>(i);
+    d.total_memory = (1 + below(80)) << 30;
+    d.available_memory = below(8) == 0 ? 0 : below(d.total_memory);
+    if (below(8) == 0) continue;
+    d.flops = 1e12 * static_cast<double>(1 + below(90));
+    d.memory_bandwidth = 1e11 * static_cast<double>(1 + below(33));
+    d.link_bandwidth = 1e9 * static_cast<double>(1 + below(50));
+  }
+  return devices;
+}
+
+YOKE_INLINE workload case_maker::work() {
+  workload w;
+  w.items = below(std::size_t{1} << below(41));
+  w.grain = below(2) == 0 ? 1 : 1 + below(256);
+  w.bytes_per_item = below(2) == 0 ? 0 : below(std::size_t{1} << below(21));
+  w.fixed_bytes = below(4) == 0 ? below(std::size_t{1} << 32) : 0;
+  w.multi_pass = below(4) == 0;
+  w.name = text({"work-", below(3)});
+  return w;
+}
+
+} // namespace yoke::detail
+#endif

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <yoke/plan/policy.hpp>
+
+#include <span>
+#include <vector>
+
+namespace yoke {
+
+/// Gives every device the same share, as far as its memory allows.
+struct equal_split {
+  [[nodiscard]] std::vector<double> weights(std::span<const device_info> devices,
+                                            const workload& /*work*/) const {
+    std::vector<double> ones(devices.size(), 1.0);
+    return ones;
+  }
+};
+
+} // namespace yoke

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace yoke {
+
+/// The base of all that yoke throws. A message says what happened and what to do.
+class error : public std::runtime_error {
+public:
+  explicit error(const std::string& message) : std::runtime_error("yoke: " + message) {}
+};
+
+/// A bad argument, file or policy result. The pool and its containers are unchanged.
+class invalid_argument : public error {
+public:
+  using error::error;
+};
+
+/// The work does not fit in memory. The pool and its containers are unchanged.
+class capacity_error : public error {
+public:
+  capacity_error(const std::string& message, std::size_t needed, std::vector<std::size_t> available)
+      : error(message), needed_(needed),
+        available_(std::make_shared<std::vector<std::size_t>>(std::move(available))) {}
+
+  /// The bytes that were asked for.
+  [[nodiscard]] std::size_t needed() const noexcept { return needed_; }
+  /// The bytes that each device concerned had.
+  [[nodiscard]] const std::vector<std::size_t>& available() const noexcept { return *available_; }
+
+private:
+  std::size_t needed_;
+  std::shared_ptr<const std::vector<std::size_t>> available_; // An exception must copy safely.
+};
+
+/// There is no device to use, or one that was asked for cannot be used.
+class no_device_error : public error {
+public:
+  using error::error;
+};
+
+/// CUDA or NCCL failed, or a transfer passed its deadline.
+class device_error : public error {
+public:
+  device_error(const std::string& message, int ordinal, int code)
+      : error(message), ordinal_(ordinal), code_(code) {}
+
+  /// The CUDA ordinal of the GPU where the failure was seen, or -1.
+  [[nodiscard]] int ordinal() const noexcept { return ordinal_; }
+  /// The cudaError_t or ncclResult_t, or 0 where neither gave one.
+  [[nodiscard]] int code() const noexcept { return code_; }
+
+private:
+  int ordinal_, code_;
+};
+
+/// A progress callback stopped the call. Its outputs are partly written; the pool still works.
+class cancelled : public error {
+public:
+  using error::error;
+};
+
+} // namespace yoke

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <yoke/plan/capacity.hpp>
+#include <yoke/plan/compilation.hpp>
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+namespace yoke {
+
+/// Splits work in proportion to the memory that each device has available.
+///
+/// Choose it to fill the cards evenly. It is seldom the fastest split: see throughput_weighted.
+struct memory_weighted {
+  [[nodiscard]] std::vector<double> weights(std::span<const device_info> devices,
+                                            const workload& work) const;
+};
+
+} // namespace yoke
+
+#if YOKE_DEFINITIONS
+
+namespace yoke {
+
+YOKE_INLINE std::vector<double> memory_weighted::weights(std::span<const device_info> devices,
+                                                         const workload& work) const {
+  const std::vector<std::size_t> bytes = detail::available_memory(devices);
+  std::vector<double> weights(bytes.begin(), bytes.end());
+  if (std::ranges::none_of(devices, &device_info::available_memory)) {
+    if (work.items > 0) detail::throw_shortfall(devices, work, bytes);
+    weights.assign(devices.size(), 1.0);
+  }
+  return weights;
+}
+
+} // namespace yoke
+#endif

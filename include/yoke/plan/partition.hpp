@@ -1,0 +1,148 @@
+#pragma once
+
+#include <yoke/plan/compilation.hpp>
+#include <yoke/plan/error.hpp>
+#include <yoke/plan/text.hpp>
+
+#include <cstddef>
+#include <ostream>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace yoke {
+namespace detail {
+
+inline constexpr std::size_t item_limit = std::size_t{1} << 63;
+
+constexpr std::size_t ceil_div(std::size_t a, std::size_t b) { return a / b + (a % b != 0); }
+
+/// a * b, or the largest size_t if that would overflow.
+constexpr std::size_t saturating_product(std::size_t a, std::size_t b) {
+  return b != 0 && a > SIZE_MAX / b ? SIZE_MAX : a * b;
+}
+
+constexpr std::size_t saturating_sum(std::size_t a, std::size_t b) {
+  return a > SIZE_MAX - b ? SIZE_MAX : a + b;
+}
+
+} // namespace detail
+
+/// How many consecutive items each device has, in the pool's order.
+class partition {
+public:
+  partition() = default;
+
+  explicit partition(std::vector<std::size_t> counts);
+
+  [[nodiscard]] const std::vector<std::size_t>& counts() const noexcept { return counts_; }
+  /// The number of the first item of `device`; for one past the last device, the total.
+  [[nodiscard]] std::size_t offset(std::size_t device) const;
+  [[nodiscard]] std::size_t total() const noexcept { return ends_.empty() ? 0 : ends_.back(); }
+  /// The product of the widths that it was multiplied by. Rebalancing keeps such rows whole.
+  [[nodiscard]] std::size_t width() const noexcept { return width_; }
+
+  /// The same cut, for rows of `width` elements.
+  [[nodiscard]] friend partition operator*(const partition& rows, std::size_t width) {
+    std::vector<std::size_t> counts = rows.counts_;
+    for (std::size_t& count : counts)
+      count = detail::saturating_product(count, width);
+    partition elements(std::move(counts));
+    elements.width_ = std::max<std::size_t>(detail::saturating_product(rows.width_, width), 1);
+    return elements;
+  }
+
+  friend bool operator==(const partition& a, const partition& b) { return a.counts_ == b.counts_; }
+
+private:
+  std::vector<std::size_t> counts_, ends_;
+  std::size_t width_ = 1;
+};
+
+namespace detail {
+
+std::string partition_text(const partition& p);
+
+/// The whole number w for which `elements` is `rows * w`, or 0 if there is none.
+std::size_t width_between(const partition& rows, const partition& elements);
+
+void require_device(std::size_t device, std::size_t devices);
+
+/// `count` items on one device.
+partition only_on(std::size_t device, std::size_t devices, std::size_t count = 1);
+
+void require_devices(const partition& p, std::size_t devices);
+
+} // namespace detail
+
+std::ostream& operator<<(std::ostream& out, const partition& p);
+
+} // namespace yoke
+
+#if YOKE_DEFINITIONS
+
+namespace yoke {
+
+YOKE_INLINE partition::partition(std::vector<std::size_t> counts) : counts_(std::move(counts)) {
+  ends_.reserve(counts_.size());
+  for (const std::size_t count : counts_) {
+    if (count > detail::item_limit - total())
+      throw invalid_argument("a partition holds at most 2^63 items.");
+    ends_.push_back(total() + count);
+  }
+}
+
+YOKE_INLINE std::size_t partition::offset(std::size_t device) const {
+  if (device > counts_.size())
+    throw invalid_argument(detail::text(
+        {"a partition over ", counts_.size(), " devices has no offset ", device, "."}));
+  return device == 0 ? 0 : ends_[device - 1];
+}
+
+} // namespace yoke
+
+namespace yoke::detail {
+
+YOKE_INLINE std::string partition_text(const partition& p) {
+  std::string out;
+  for (const std::size_t count : p.counts())
+    out += text({out.empty() ? "" : ", ", count});
+  return "{" + out + "}";
+}
+
+YOKE_INLINE std::size_t width_between(const partition& rows, const partition& elements) {
+  if (rows.total() == 0 || rows.counts().size() != elements.counts().size()) return 0;
+  const std::size_t width = elements.total() / rows.total();
+  for (std::size_t i = 0; i < rows.counts().size(); ++i)
+    if (rows.counts()[i] * width != elements.counts()[i]) return 0;
+  return width;
+}
+
+YOKE_INLINE void require_device(std::size_t device, std::size_t devices) {
+  if (device >= devices)
+    throw invalid_argument(text({"there is no device ", device, " in a pool of ", devices, "."}));
+}
+
+YOKE_INLINE partition only_on(std::size_t device, std::size_t devices, std::size_t count) {
+  require_device(device, devices);
+  std::vector<std::size_t> counts(devices);
+  counts[device] = count;
+  return partition(std::move(counts));
+}
+
+YOKE_INLINE void require_devices(const partition& p, std::size_t devices) {
+  if (p.counts().size() != devices)
+    throw invalid_argument(text({"the partition ", partition_text(p), " has ", p.counts().size(),
+                                 " counts for ", devices, " devices. Give one count a device."}));
+}
+
+} // namespace yoke::detail
+
+namespace yoke {
+
+YOKE_INLINE std::ostream& operator<<(std::ostream& out, const partition& p) {
+  return out << detail::partition_text(p);
+}
+
+} // namespace yoke
+#endif

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <yoke/plan/device_info.hpp>
+#include <yoke/plan/partition.hpp>
+#include <yoke/plan/workload.hpp>
+
+#include <concepts>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace yoke {
+
+/// A device takes `fixed + n * per_item` seconds for n > 0 items. Infinity means never.
+struct cost {
+  double fixed = 0, per_item = 0;
+};
+
+/// What one device's share of one call took.
+struct timing {
+  std::size_t device = 0, items = 0;
+  double seconds = 0;
+  bool warm = true; ///< False if it may have loaded a module or allocated, and so is too long.
+};
+
+namespace detail {
+
+using device_span = std::span<const device_info>;
+
+template <class P>
+concept has_weights = requires(const P& policy, device_span devices, const workload& work) {
+  { policy.weights(devices, work) } -> std::convertible_to<std::vector<double>>;
+};
+
+template <class P>
+concept has_costs = requires(const P& policy, device_span devices, const workload& work) {
+  { policy.costs(devices, work) } -> std::convertible_to<std::vector<cost>>;
+};
+
+template <class P>
+concept has_split = requires(const P& policy, device_span devices, const workload& work) {
+  { policy.split(devices, work) } -> std::convertible_to<partition>;
+};
+
+} // namespace detail
+
+/// Has a const `weights`, `costs` or `split`. Of several, the last in that list is used.
+template <class P>
+concept partition_policy = detail::has_weights<P> || detail::has_costs<P> || detail::has_split<P>;
+
+/// A policy that is told, on the caller's thread, what each call took.
+template <class P>
+concept learning_policy =
+    partition_policy<P> &&
+    requires(P& policy, detail::device_span devices, const workload& work,
+             std::span<const timing> timings) { policy.observe(devices, work, timings); };
+
+} // namespace yoke

@@ -1,0 +1,197 @@
+#pragma once
+
+#include <yoke/plan/compilation.hpp>
+#include <yoke/plan/error.hpp>
+#include <yoke/plan/policy.hpp>
+#include <yoke/plan/speed_curve.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace yoke {
+
+/// Splits work by the speed that each device has shown at that kind of work, and keeps measuring.
+///
+/// It starts from memory bandwidth, follows a real change within three calls, and leaves out a
+/// device that would not repay its start. It remembers the 1024 names that were used last.
+class throughput_weighted {
+public:
+  [[nodiscard]] std::vector<cost> costs(std::span<const device_info> devices,
+                                        const workload& work) const;
+
+  void observe(std::span<const device_info> devices, const workload& work,
+               std::span<const timing> timings);
+
+  /// Whether work of this name and about this size has been timed on these devices. Until it has,
+  /// an algorithm balances itself by dealing pieces.
+  [[nodiscard]] bool knows(std::span<const device_info> devices, const workload& work) const;
+
+  /// Stores what has been learned, replacing the file in one step.
+  void save(const std::string& file) const;
+
+  /// A policy that starts from saved speeds. Throws invalid_argument if the file is missing,
+  /// damaged, newer than this yoke or over 64 MiB.
+  [[nodiscard]] static throughput_weighted load(const std::string& file);
+
+private:
+  static constexpr std::size_t most_names = 1024, retry_period = 32;
+
+  detail::speed_table table_;
+  std::uint64_t uses_ = 0;
+
+  [[nodiscard]] std::vector<const detail::speed_curve*> curves_of(detail::device_span devices,
+                                                                  const workload& work) const;
+
+  /// Each device beyond the best costs the host one more wake and wait. Now and then one that was
+  /// left out is priced as if it started at once, so that it is timed again.
+  static void price_joining(std::vector<cost>& costs, detail::device_span devices,
+                            const std::vector<const detail::speed_curve*>& curves,
+                            std::size_t items);
+};
+
+} // namespace yoke
+
+#if YOKE_DEFINITIONS
+#include <yoke/plan/speed_file.hpp>
+
+namespace yoke::detail {
+
+/// Relative speeds from attributes alone.
+inline std::vector<double> prior_speeds(device_span devices, const workload& work) {
+  // A CPU beside GPUs starts low, since too large a share of it costs far more than too small.
+  constexpr double per_cpu_thread = 1e9;
+  const auto by = [&](double device_info::* attribute) {
+    std::vector<double> speeds;
+    for (const device_info& d : devices) {
+      const double speed = d.*attribute > 0 ? d.*attribute : d.threads * per_cpu_thread;
+      if (!(speed > 0 && std::isfinite(speed))) return std::vector<double>{};
+      speeds.push_back(speed);
+    }
+    return speeds;
+  };
+  std::vector<double> speeds =
+      work.streamed ? by(&device_info::link_bandwidth) : std::vector<double>{};
+  if (speeds.empty()) speeds = by(&device_info::memory_bandwidth);
+  if (speeds.empty()) speeds = by(&device_info::flops);
+  speeds.resize(devices.size(), 1.0);
+  return speeds;
+}
+
+/// What each device's speeds are filed under: its UUID or else its name, and a count if it repeats.
+inline std::vector<std::string> speed_keys(device_span devices) {
+  std::map<std::string, std::size_t> seen;
+  std::vector<std::string> keys;
+  keys.reserve(devices.size());
+  for (const device_info& device : devices) {
+    keys.push_back(lower(device.uuid.empty() ? device.name : device.uuid));
+    if (const std::size_t count = ++seen[keys.back()]; count > 1) keys.back() += text({"#", count});
+  }
+  return keys;
+}
+
+} // namespace yoke::detail
+
+namespace yoke {
+
+YOKE_INLINE std::vector<cost> throughput_weighted::costs(std::span<const device_info> devices,
+                                                         const workload& work) const {
+  const int size = detail::size_class(work.items);
+  const std::vector<double> prior = detail::prior_speeds(devices, work);
+  const std::vector<const detail::speed_curve*> curves = curves_of(devices, work);
+  std::vector<cost> costs(devices.size(), {0, -1});
+  double timed_speed = 0, timed_prior = 0;
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    const auto line = curves[i] ? curves[i]->line(size, devices[i].latency) : std::nullopt;
+    if (!line) continue;
+    costs[i] = *line;
+    timed_speed += 1 / line->per_item;
+    timed_prior += prior[i];
+  }
+  const bool timed = timed_prior > 0;
+  for (std::size_t i = 0; i < devices.size(); ++i)
+    if (costs[i].per_item < 0)
+      costs[i] = timed ? cost{devices[i].latency, timed_prior / timed_speed / prior[i]}
+                       : cost{0, 1 / prior[i]};
+  if (timed) price_joining(costs, devices, curves, work.items);
+  return costs;
+}
+
+YOKE_INLINE void throughput_weighted::observe(std::span<const device_info> devices,
+                                              const workload& work,
+                                              std::span<const timing> timings) {
+  for (const timing& t : timings)
+    if (t.device >= devices.size() || !(t.seconds >= 0 && std::isfinite(t.seconds)))
+      throw invalid_argument(detail::text({"a timing of ", t.seconds, " s for device ", t.device,
+                                           " of ", devices.size(), " cannot be used."}));
+  if (work.items == 0) return;
+  detail::work_speeds& speeds = table_[work.name];
+  speeds.last_use = ++uses_;
+  const int size = detail::size_class(work.items);
+  const std::vector<std::string> keys = detail::speed_keys(devices);
+  for (const std::string& key : keys)
+    ++speeds.devices[key].points[size].idle;
+  for (timing t : timings) {
+    t.seconds = std::max(t.seconds, 1e-9);
+    if (t.items > 0) speeds.devices[keys[t.device]].add(size, t, devices[t.device].latency);
+  }
+  if (table_.size() > most_names)
+    table_.erase(std::ranges::min_element(table_, {}, [](auto& e) { return e.second.last_use; }));
+}
+
+YOKE_INLINE bool throughput_weighted::knows(std::span<const device_info> devices,
+                                            const workload& work) const {
+  const int size = detail::size_class(work.items);
+  const auto curves = curves_of(devices, work);
+  const auto is_near = [&](const detail::speed_curve* curve) {
+    const std::optional<int> timed = curve->nearest(size);
+    return timed && std::abs(*timed - size) <= detail::speed_curve::reach;
+  };
+  return std::ranges::count(curves, nullptr) == 0 && std::ranges::any_of(curves, is_near);
+}
+
+YOKE_INLINE void throughput_weighted::save(const std::string& file) const {
+  detail::replace_file(file, detail::format_speeds(table_));
+}
+
+YOKE_INLINE throughput_weighted throughput_weighted::load(const std::string& file) {
+  throughput_weighted loaded;
+  loaded.table_ = detail::read_speeds(file);
+  return loaded;
+}
+
+YOKE_INLINE std::vector<const detail::speed_curve*>
+throughput_weighted::curves_of(detail::device_span devices, const workload& work) const {
+  std::vector<const detail::speed_curve*> curves(devices.size());
+  const auto speeds = table_.find(work.name);
+  if (speeds == table_.end()) return curves;
+  const std::vector<std::string> keys = detail::speed_keys(devices);
+  for (std::size_t i = 0; i < keys.size(); ++i)
+    if (const auto found = speeds->second.devices.find(keys[i]);
+        found != speeds->second.devices.end())
+      curves[i] = &found->second;
+  return curves;
+}
+
+YOKE_INLINE void
+throughput_weighted::price_joining(std::vector<cost>& costs, detail::device_span devices,
+                                   const std::vector<const detail::speed_curve*>& curves,
+                                   std::size_t items) {
+  const auto alone = [&](cost c) { return c.fixed + c.per_item * static_cast<double>(items); };
+  const cost& best = *std::ranges::min_element(costs, {}, alone);
+  for (std::size_t i = 0; i < costs.size(); ++i) {
+    if (&costs[i] == &best) continue;
+    costs[i].fixed += devices[i].latency;
+    if (!curves[i]) continue;
+    const auto point = curves[i]->points.find(detail::size_class(items));
+    if (point != curves[i]->points.end() && point->second.idle % retry_period == retry_period - 1)
+      costs[i] = {best.fixed, std::min(costs[i].per_item, (alone(best) - best.fixed) / 2)};
+  }
+}
+
+} // namespace yoke
+#endif

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <yoke/device/list_devices.hpp>
+#include <yoke/plan/throughput_weighted.hpp>
+#include <yoke/pool/pool_base.hpp>
+#include <yoke/transfer/reducer.hpp>
+
+#include <memory>
+#include <utility>
+
+namespace yoke::inline YOKE_ABI {
+
+/// Devices that work together. `Policy` decides their shares, and `Reducer` how results travel.
+///
+/// Starting one creates a context and a thread for each device and measures its link.
+template <partition_policy Policy = throughput_weighted, reducer Reducer = auto_reducer>
+class device_pool : public pool_base {
+public:
+  device_pool() : device_pool(pool_options{}) {}
+
+  explicit device_pool(pool_options options, Policy policy = {}, Reducer routes = {})
+      : pool_base(std::move(options),
+                  std::make_shared<detail::held_policy<Policy>>(std::move(policy)),
+                  detail::any_reducer::of(std::move(routes))) {}
+
+  /// It has observed all work that has ended. Do not use it while another thread calls the pool.
+  [[nodiscard]] Policy& policy() { return held(); }
+  [[nodiscard]] const Policy& policy() const { return held(); }
+
+private:
+  [[nodiscard]] Policy& held() const {
+    const auto turn = inside()->turn();
+    inside()->poll();
+    return static_cast<detail::held_policy<Policy>&>(*inside()->policy).value;
+  }
+};
+
+} // namespace yoke::inline YOKE_ABI

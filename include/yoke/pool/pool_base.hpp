@@ -1,0 +1,229 @@
+#pragma once
+
+#include <yoke/device/user_stream.hpp>
+#include <yoke/plan/compilation.hpp>
+#include <yoke/pool/core.hpp>
+#include <yoke/pool/report.hpp>
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+namespace yoke::inline YOKE_ABI {
+
+/// What a device_pool of any policy and reducer can do. Take a `pool_base&` to accept them all.
+///
+/// Calls from several threads take turns. A call from inside a body throws invalid_argument.
+class pool_base {
+public:
+  pool_base(const pool_base&) = delete;
+  pool_base& operator=(const pool_base&) = delete;
+
+  [[nodiscard]] std::size_t size() const { return inside()->size(); }
+
+  /// With the memory that is available now.
+  [[nodiscard]] std::vector<device_info> devices() const;
+
+  /// The split that `run` would use now.
+  [[nodiscard]] partition plan(const workload& work) const;
+
+  /// Splits the work, and calls `body(shard&)` for each piece on its device's thread, all devices
+  /// at once. Returns, with the items that each device took, when every body has returned; stream
+  /// work may be pending. If bodies throw, the lowest device's exception is rethrown.
+  template <std::invocable<shard&> Body>
+  partition run(const workload& work, Body&& body) {
+    detail::job j{.work = work};
+    return submit(j, body);
+  }
+
+  /// The same where the data already lies, such as `x.partition()`.
+  template <std::invocable<shard&> Body>
+  partition run(const partition& where, std::string name, Body&& body) {
+    detail::job j{.placed = &where, .is_resident = true};
+    j.work.items = where.total();
+    j.work.name = std::move(name);
+    return submit(j, body);
+  }
+
+  template <std::invocable<shard&> Body>
+  partition run(const partition& where, Body&& body) {
+    return run(where, "", body);
+  }
+
+  /// Calls `body` once on every device, untimed and with no items: for set-up and weight updates.
+  template <std::invocable<shard&> Body>
+  void each_device(Body&& body) {
+    const auto turn = inside()->turn();
+    core_->on_devices("each_device", core_->one_each(), std::ref(body), false);
+  }
+
+  /// Waits for all of the pool's stream work.
+  void wait();
+
+  /// Returns cached memory, from scratch and from containers that are gone, to the system.
+  void trim();
+
+  /// Orders the pool's later work on `device` after what is now in your stream on that GPU.
+  /// The host does not wait.
+  void order_after(std::size_t device, stream_handle stream) { order(device, stream, true); }
+
+  /// Orders your stream's later work after the pool's work so far on `device`.
+  void order_before(std::size_t device, stream_handle stream) { order(device, stream, false); }
+
+  /// The route of every pair of devices, testing those that are still undecided.
+  [[nodiscard]] std::vector<link_info> links();
+
+  /// Waits for the work so far, and says who did what and why.
+  [[nodiscard]] pool_report report() const;
+
+  /// Starts to record a timeline, of at most 200,000 spans.
+  void start_trace();
+
+  /// Ends the recording, and writes it as JSON that Perfetto opens.
+  void write_trace(std::ostream& out);
+
+  /// Sets what is told of streamed, dealt and `multi_pass` work; an empty one turns that off.
+  /// It is called on the pool's threads, one call at a time.
+  void on_progress(progress_callback callback);
+
+protected:
+  pool_base(pool_options options, std::shared_ptr<detail::any_policy> policy,
+            detail::any_reducer reducer);
+  pool_base(pool_base&&) noexcept = default;
+  pool_base& operator=(pool_base&&) noexcept = default;
+  ~pool_base() = default;
+
+  [[nodiscard]] const std::shared_ptr<detail::core>& inside() const;
+
+private:
+  friend detail::access;
+
+  std::shared_ptr<detail::core> core_;
+
+  template <class Body>
+  partition submit(detail::job& j, Body& body) {
+    if (j.work.name.empty()) j.work.name = detail::model_name<std::decay_t<Body>>("run");
+    j.body = std::ref(body);
+    const auto turn = inside()->turn();
+    return core_->run(j);
+  }
+
+  void order(std::size_t index, stream_handle theirs, bool theirs_first);
+  /// Starts afresh on other devices, with the same policy and reducer. It has no containers.
+  void restart(const std::string& list);
+};
+
+} // namespace yoke::inline YOKE_ABI
+
+#if YOKE_DEFINITIONS
+#include <yoke/pool/explain.hpp>
+
+namespace yoke::inline YOKE_ABI {
+
+YOKE_INLINE std::vector<device_info> pool_base::devices() const {
+  const auto turn = inside()->turn();
+  const auto infos = core_->infos();
+  return {infos.begin(), infos.end()};
+}
+
+YOKE_INLINE partition pool_base::plan(const workload& work) const {
+  const auto turn = inside()->turn();
+  core_->catch_up(work);
+  return core_->policy->plan(core_->infos(), work);
+}
+
+YOKE_INLINE void pool_base::wait() {
+  const auto turn = inside()->turn();
+  core_->wait();
+}
+
+YOKE_INLINE void pool_base::trim() {
+  const auto turn = inside()->turn();
+  core_->trim();
+}
+
+YOKE_INLINE std::vector<link_info> pool_base::links() {
+  const auto turn = inside()->turn();
+  core_->devices.conduct([&](detail::device&) { core_->transfers.links.decide(); });
+  return core_->transfers.links.all();
+}
+
+YOKE_INLINE pool_report pool_base::report() const {
+  const auto turn = inside()->turn();
+  core_->wait();
+  const detail::roster& chosen = core_->devices.chosen;
+  const detail::fabric& transfers = core_->transfers;
+  pool_report r{.devices = devices(),
+                .skipped = chosen.skipped,
+                .links = transfers.links.all(),
+                .notes = chosen.notes};
+  r.notes.insert(r.notes.end(), transfers.notes.begin(), transfers.notes.end());
+  for (std::string& line : detail::describe_imbalance(chosen.members))
+    r.notes.push_back(std::move(line));
+  for (const std::size_t i : core_->devices.everyone()) {
+    r.bytes.from_host += core_->devices[i].link.uploaded;
+    r.bytes.to_host += core_->devices[i].link.downloaded;
+  }
+  for (const link_info& link : r.links)
+    (link.way == route::direct ? r.bytes.direct : r.bytes.staged) += link.bytes;
+  r.bytes.by_reducer = transfers.delegated_bytes;
+  detail::explain(r, core_->keeper.history, core_->policy->learns);
+  return r;
+}
+
+YOKE_INLINE void pool_base::start_trace() {
+  const auto turn = inside()->turn();
+  core_->wait();
+  core_->keeper.start_trace();
+}
+
+YOKE_INLINE void pool_base::write_trace(std::ostream& out) {
+  const auto turn = inside()->turn();
+  core_->wait();
+  auto& trace = core_->keeper.trace;
+  if (!trace) throw invalid_argument("there is no trace to write. Call start_trace first.");
+  trace->write(out, core_->infos());
+  if (!out.flush())
+    throw invalid_argument("the trace could not be written. Check that its stream is open.");
+  trace.reset();
+}
+
+YOKE_INLINE void pool_base::on_progress(progress_callback callback) {
+  const auto turn = inside()->turn();
+  core_->on_progress = std::move(callback);
+}
+
+YOKE_INLINE pool_base::pool_base(pool_options options, std::shared_ptr<detail::any_policy> policy,
+                                 detail::any_reducer reducer)
+    : core_(std::make_shared<detail::core>(std::move(options), std::move(policy),
+                                           std::move(reducer))) {}
+
+YOKE_INLINE const std::shared_ptr<detail::core>& pool_base::inside() const {
+  if (!core_) throw invalid_argument("this pool was moved from.");
+  return core_;
+}
+
+YOKE_INLINE void pool_base::restart(const std::string& list) {
+  pool_options options = core_->devices.options;
+  options.devices = list;
+  auto next = std::make_shared<detail::core>(options, core_->policy, core_->transfers.reducer());
+  next->on_progress = core_->on_progress;
+  core_ = std::move(next);
+}
+
+YOKE_INLINE void pool_base::order(std::size_t index, stream_handle theirs, bool theirs_first) {
+  const auto turn = inside()->turn();
+  if (index >= size() || !core_->devices[index].is_gpu())
+    throw invalid_argument(detail::text({"device ", index, " is no GPU of this pool of ", size(),
+                                         ", so it has no stream to order."}));
+  detail::device& d = core_->devices[index];
+  const stream_handle ours = d.main.handle();
+  detail::order_streams(theirs_first ? theirs : ours, theirs_first ? ours : theirs, d.bridge.get(),
+                        d.api, d.info);
+}
+
+} // namespace yoke::inline YOKE_ABI
+#endif

@@ -1,0 +1,231 @@
+#pragma once
+
+#include <yoke/plan/compilation.hpp>
+#include <yoke/plan/device_info.hpp>
+#include <yoke/transfer/links.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <ostream>
+#include <string>
+#include <vector>
+
+namespace yoke {
+
+/// One device's part in the last timed call of some work.
+struct share_report {
+  std::size_t items = 0, passes = 0;
+  double busy_seconds = 0;
+  std::string reason{};
+};
+
+struct work_report {
+  std::string name{};
+  std::size_t calls = 0;
+  std::size_t items = 0;    ///< Of the last timed call, as are the next two and `shares`.
+  double seconds = 0;       ///< Of its busiest device.
+  double efficiency = 0;    ///< The time of a perfect split at the measured speeds, over that.
+  double total_seconds = 0; ///< Of all timed calls.
+  std::vector<share_report> shares{};
+};
+
+/// Bytes so far, by route.
+struct traffic_report {
+  std::size_t from_host = 0, to_host = 0, direct = 0, staged = 0;
+  std::size_t by_reducer = 0; ///< The size of the buffers in collectives that it took over.
+  std::size_t between_machines = 0; ///< Of buffers, in a cluster's collectives.
+};
+
+/// Who did what, and why. Its size does not grow with the length of the run.
+struct pool_report {
+  std::vector<device_info> devices{};
+  std::vector<device_info> skipped{}; ///< Visible GPUs that could not be used.
+  std::vector<work_report> work{};    ///< The 16 names that took longest, longest first.
+  std::vector<link_info> links{};
+  traffic_report bytes{};
+  std::vector<std::string> notes{}, advice{};
+};
+
+namespace detail {
+
+const char* route_text(route way);
+
+std::string padded(std::string_view s, std::size_t width, bool right = false);
+
+inline std::string percent_text(double fraction) { return decimal(100 * fraction, 0) + "%"; }
+
+std::string work_text(const work_report& work, const std::vector<device_info>& devices);
+
+std::string device_line(const device_info& d);
+
+std::string device_json(const device_info& d);
+
+std::string link_json(const link_info& l);
+
+} // namespace detail
+
+std::ostream& operator<<(std::ostream& out, const pool_report& report);
+
+/// The report as one JSON object, whose keys are the members' names.
+[[nodiscard]] std::string to_json(const pool_report& report);
+
+} // namespace yoke
+
+#if YOKE_DEFINITIONS
+#include <yoke/plan/json.hpp>
+
+namespace yoke::detail {
+
+YOKE_INLINE const char* route_text(route way) {
+  if (way == route::automatic) return "undecided";
+  return way == route::direct ? "direct" : "staged";
+}
+
+YOKE_INLINE std::string padded(std::string_view s, std::size_t width, bool right) {
+  const std::string gap(width - std::min(width, s.size()), ' ');
+  return right ? text({gap, s}) : text({s, gap});
+}
+
+/// Twenty cells, filled to the nearest eighth.
+inline std::string bar_text(double fraction) {
+  constexpr std::array eighths{" ", "▏", "▎", "▍", "▌", "▋", "▊", "▉", "█"};
+  std::string bar;
+  for (long cell = 0, filled = std::lround(fraction * 160); cell < 20; ++cell)
+    bar += eighths[static_cast<std::size_t>(std::clamp(filled - 8 * cell, 0L, 8L))];
+  return bar;
+}
+
+YOKE_INLINE std::string work_text(const work_report& work,
+                                  const std::vector<device_info>& devices) {
+  std::vector<std::string> names;
+  std::size_t width = 6;
+  for (const device_info& d : devices)
+    width = std::max(width, names.emplace_back(text({names.size(), " ", short_name(d)})).size());
+  const std::size_t digits = std::max<std::size_t>(text({work.items}).size(), 5) + 2;
+  std::string out =
+      text({work.name, ": ", work.items, " items in ", seconds_text(work.seconds), ", ",
+            percent_text(work.efficiency), " of ideal\n  ", padded("device", width),
+            padded("items", digits, true), "  ", padded("share", 20), "  busy  why\n"});
+  for (std::size_t i = 0; i < work.shares.size(); ++i) {
+    const share_report& s = work.shares[i];
+    out +=
+        text({"  ", padded(names[i], width), padded(text({s.items}), digits, true), "  ",
+              bar_text(static_cast<double>(s.items) /
+                       static_cast<double>(std::max<std::size_t>(work.items, 1))),
+              padded(percent_text(work.seconds > 0 ? s.busy_seconds / work.seconds : 0), 6, true),
+              "  ", s.reason, "\n"});
+  }
+  return out;
+}
+
+/// Pairs that are alike share a line.
+inline std::string links_text(const std::vector<link_info>& links) {
+  constexpr std::size_t most_listed = 16;
+  std::string out;
+  for (auto first = links.begin(); first != links.end(); ++first) {
+    const auto is_alike = [&](const link_info& l) {
+      return l.way == first->way && l.reason == first->reason;
+    };
+    if (std::any_of(links.begin(), first, is_alike)) continue;
+    std::size_t pairs = 0;
+    out += "links:";
+    for (const link_info& l : links)
+      if (is_alike(l) && ++pairs <= most_listed) out += text({" ", l.a, "-", l.b});
+    if (pairs > most_listed) out += text({" and ", pairs - most_listed, " more"});
+    out +=
+        text({" ", route_text(first->way), first->way == route::staged ? " through the host" : "",
+              " (", first->reason, ")\n"});
+  }
+  return out;
+}
+
+YOKE_INLINE std::string device_line(const device_info& d) {
+  const std::string place = d.kind == device_kind::gpu
+                                ? text({"GPU ", d.ordinal, ", ", d.uuid, ", ", d.pci_bus_id, ", "})
+                                : "";
+  return text({short_name(d), ": ", place, bytes_text(d.available_memory), " of ",
+               bytes_text(d.total_memory), " available", d.display ? ", drives a display" : ""});
+}
+
+YOKE_INLINE std::string device_json(const device_info& d) {
+  return json_object({{"name", json_string(d.name)},
+                      {"kind", d.kind == device_kind::gpu ? "\"gpu\"" : "\"cpu\""},
+                      {"ordinal", d.ordinal},
+                      {"uuid", json_string(d.uuid)},
+                      {"pci_bus_id", json_string(d.pci_bus_id)},
+                      {"total_memory", d.total_memory},
+                      {"available_memory", d.available_memory},
+                      {"flops", json_number(d.flops)},
+                      {"memory_bandwidth", json_number(d.memory_bandwidth)},
+                      {"link_bandwidth", json_number(d.link_bandwidth)},
+                      {"display", d.display ? "true" : "false"},
+                      {"problem", json_string(d.problem)}});
+}
+
+YOKE_INLINE std::string link_json(const link_info& l) {
+  return json_object({{"a", l.a},
+                      {"b", l.b},
+                      {"route", json_string(route_text(l.way))},
+                      {"reason", json_string(l.reason)},
+                      {"bandwidth", json_number(l.bandwidth)},
+                      {"bytes", l.bytes}});
+}
+
+inline std::string work_json(const work_report& w) {
+  const auto share_json = [](const share_report& s) {
+    return json_object({{"items", s.items},
+                        {"passes", s.passes},
+                        {"busy_seconds", json_number(s.busy_seconds)},
+                        {"reason", json_string(s.reason)}});
+  };
+  return json_object({{"name", json_string(w.name)},
+                      {"calls", w.calls},
+                      {"items", w.items},
+                      {"seconds", json_number(w.seconds)},
+                      {"efficiency", json_number(w.efficiency)},
+                      {"total_seconds", json_number(w.total_seconds)},
+                      {"shares", json_array(w.shares, share_json)}});
+}
+
+} // namespace yoke::detail
+
+namespace yoke {
+
+YOKE_INLINE std::ostream& operator<<(std::ostream& out, const pool_report& report) {
+  using detail::bytes_text, detail::text;
+  for (const work_report& work : report.work)
+    out << detail::work_text(work, report.devices);
+  for (std::size_t i = 0; i < report.devices.size(); ++i)
+    out << text({"device ", i, " ", detail::device_line(report.devices[i]), "\n"});
+  for (const device_info& gpu : report.skipped)
+    out << text({"skipped ", detail::gpu_text(gpu), ": ", gpu.problem, "\n"});
+  out << detail::links_text(report.links);
+  const traffic_report& b = report.bytes;
+  out << text({"bytes: ", bytes_text(b.from_host), " from the host, ", bytes_text(b.to_host),
+               " to it, ", bytes_text(b.direct), " direct, ", bytes_text(b.staged), " staged",
+               b.by_reducer > 0 ? ", " + bytes_text(b.by_reducer) + " by the reducer" : "", b.between_machines > 0 ? ", " + bytes_text(b.between_machines) + " between machines" : "", "\n"});
+  for (const std::string& note : report.notes)
+    out << "note: " << note << '\n';
+  for (const std::string& line : report.advice)
+    out << "advice: " << line << '\n';
+  return out;
+}
+
+YOKE_INLINE std::string to_json(const pool_report& report) {
+  using detail::json_array, detail::json_object, detail::json_string;
+  const traffic_report& b = report.bytes;
+  return json_object({{"devices", json_array(report.devices, detail::device_json)},
+                      {"skipped", json_array(report.skipped, detail::device_json)},
+                      {"work", json_array(report.work, detail::work_json)},
+                      {"links", json_array(report.links, detail::link_json)},
+                      {"bytes", json_object({{"from_host", b.from_host},
+                                             {"to_host", b.to_host},
+                                             {"direct", b.direct},
+                                             {"staged", b.staged},
+                                             {"by_reducer", b.by_reducer}, {"between_machines", b.between_machines}})},
+                      {"notes", json_array(report.notes, json_string)},
+                      {"advice", json_array(report.advice, json_string)}});
+}
+
+} // namespace yoke
+#endif

@@ -1,0 +1,203 @@
+#pragma once
+
+#include <yoke/device/device.hpp>
+#include <yoke/device/launch.hpp>
+#include <yoke/plan/compilation.hpp>
+#include <yoke/plan/partition.hpp>
+
+#include <cuda/std/span>
+#if YOKE_GPU_KERNELS
+#include <thrust/system/cuda/execution_policy.h>
+#endif
+#if YOKE_HAS_CPU
+#include <thrust/system/omp/execution_policy.h>
+#endif
+
+#include <algorithm>
+#include <cstddef>
+#include <iterator>
+#include <type_traits>
+#include <vector>
+
+namespace yoke {
+namespace detail {
+
+/// What a device's memory can hold.
+template <class T>
+concept element = std::is_trivially_copyable_v<T> && std::is_default_constructible_v<T>;
+
+template <class R>
+using pointee_t = std::remove_pointer_t<decltype(std::data(std::declval<R&>()))>;
+
+/// Contiguous elements in host memory: a std::vector, an array, a span.
+template <class R>
+concept host_range = requires(R& r) {
+  requires std::is_pointer_v<decltype(std::data(r))>;
+  std::size(r);
+} && element<std::remove_const_t<pointee_t<R>>>;
+
+template <class R, class T>
+concept host_range_of = host_range<R> && std::is_same_v<std::remove_const_t<pointee_t<R>>, T>;
+
+inline namespace YOKE_ABI {
+
+/// The library's way into the private parts of public types.
+struct access;
+
+/// Where a shard lies in its job.
+struct placement {
+  std::size_t begin = 0, size = 0, pass = 0;
+  const partition* running = nullptr; ///< Null unless each device has one run of items.
+  std::size_t first = 0;              ///< The number of the first item that `running` covers.
+};
+
+} // namespace YOKE_ABI
+} // namespace detail
+
+inline namespace YOKE_ABI {
+
+/// One device's piece of a job, as a body sees it. It lives until the body returns.
+///
+/// It is no template, because nvcc forbids a device lambda inside a generic one.
+class shard {
+public:
+  shard(const shard&) = delete;
+  shard& operator=(const shard&) = delete;
+  ~shard() = default;
+
+  /// Its index in the pool, which is not its CUDA ordinal.
+  [[nodiscard]] std::size_t device() const noexcept { return device_.index; }
+  [[nodiscard]] device_kind kind() const noexcept { return device_.info.kind; }
+  /// Its items, numbered over the whole job.
+  [[nodiscard]] std::size_t begin() const noexcept { return place_.begin; }
+  [[nodiscard]] std::size_t end() const noexcept { return place_.begin + place_.size; }
+  [[nodiscard]] std::size_t size() const noexcept { return place_.size; }
+  /// 0 for this device's first piece of this run.
+  [[nodiscard]] std::size_t pass() const noexcept { return place_.pass; }
+  /// Its cudaStream_t, whose device is current. Null on a CPU.
+  [[nodiscard]] stream_handle stream() const noexcept { return device_.main.handle(); }
+
+  /// Passes `f` a Thrust policy for this device, on its stream and with cached scratch memory.
+  template <class F>
+  decltype(auto) visit(F&& f) {
+    static_assert(!detail::has_gpu || YOKE_GPU_KERNELS || sizeof(F) == 0,
+                  "yoke: Thrust launches kernels, so compile this file with nvcc, as a .cu file");
+#if YOKE_GPU_KERNELS && YOKE_HAS_CPU
+    if (!device_.is_gpu()) return f(thrust::omp::par(allocator{this}));
+#endif
+#if YOKE_GPU_KERNELS
+    return f(thrust::cuda::par_nosync(allocator{this}).on(stream()));
+#elif YOKE_HAS_CPU
+    return f(thrust::omp::par(allocator{this}));
+#endif
+  }
+
+  /// That policy itself, in a program whose devices are all of one kind.
+  template <class Unused = void>
+  [[nodiscard]] auto exec() {
+    static_assert(!(detail::has_gpu && detail::has_cpu) || !std::is_void_v<Unused>,
+                  "yoke: a mixed program has two kinds of Thrust policy. Use shard::visit");
+    return visit([](auto policy) { return policy; });
+  }
+
+  /// Calls f(i) for i in [0, n), in parallel, on whatever kind of device this is.
+  template <detail::functor<void, std::size_t> F>
+  void for_each(std::size_t n, F f) {
+    detail::launch(device_, n, detail::returning<void>(f));
+  }
+
+  /// Uninitialised memory from the budget, valid for the stream work of this body.
+  template <detail::element T>
+  [[nodiscard]] ::cuda::std::span<T> scratch(std::size_t n) {
+    return {reinterpret_cast<T*>(take(detail::saturating_product(n, sizeof(T)))), n};
+  }
+
+  /// Scratch memory that holds a copy of `source`, which is free again when the run returns.
+  template <detail::host_range R>
+  [[nodiscard]] auto upload(const R& source) {
+    using T = std::remove_const_t<detail::pointee_t<const R>>;
+    const std::size_t bytes = std::size(source) * sizeof(T);
+    const detail::memory_kind kind = device_.host_kind(std::data(source), bytes);
+    const ::cuda::std::span<T> copy = scratch<T>(std::size(source));
+    device_.link.upload(reinterpret_cast<std::byte*>(copy.data()),
+                        reinterpret_cast<const std::byte*>(std::data(source)), bytes, kind,
+                        device_.main);
+    return copy;
+  }
+
+private:
+  friend detail::access;
+
+  struct allocator {
+    using value_type = char;
+    shard* owner;
+
+    [[nodiscard]] char* allocate(std::ptrdiff_t bytes) const {
+      return reinterpret_cast<char*>(owner->take(static_cast<std::size_t>(bytes)));
+    }
+    void deallocate(char* block, std::size_t /*bytes*/) const noexcept { owner->drop(block); }
+  };
+
+  detail::device& device_;
+  detail::placement place_;
+  std::size_t slack_; // What scratch may waste without taking from the memory that was planned.
+  std::vector<detail::buffer> held_;
+
+  shard(detail::device& d, const detail::placement& place, std::size_t slack)
+      : device_(d), place_(place), slack_(slack) {}
+
+  std::byte* take(std::size_t bytes);
+  void drop(const void* block) noexcept;
+};
+
+} // namespace YOKE_ABI
+
+namespace detail {
+inline namespace YOKE_ABI {
+
+struct access {
+  /// `planned` is the memory that the workload said this piece needs.
+  static shard make_shard(device& d, const placement& place, std::size_t planned = 0);
+  static device& device_of(const shard& s) { return s.device_; }
+  static const placement& place_of(const shard& s) { return s.place_; }
+
+  /// The state behind a pool, a container or a cluster.
+  template <class T>
+  static auto& inside(T& object) {
+    return object.inside();
+  }
+  template <class Pool>
+  static void restart(Pool& pool, const std::string& devices) { pool.restart(devices); }
+  template <class T, class... Parts>
+  static T make(Parts&&... parts) {
+    return T(std::forward<Parts>(parts)...);
+  }
+};
+
+} // namespace YOKE_ABI
+} // namespace detail
+} // namespace yoke
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::inline YOKE_ABI {
+
+YOKE_INLINE std::byte* shard::take(std::size_t bytes) {
+  return held_.emplace_back(device_.mem.scratch(bytes, slack_)).get();
+}
+
+YOKE_INLINE void shard::drop(const void* block) noexcept {
+  std::erase_if(held_, [&](const detail::buffer& b) { return b.get() == block; });
+}
+
+} // namespace yoke::inline YOKE_ABI
+
+namespace yoke::detail::inline YOKE_ABI {
+
+YOKE_INLINE shard access::make_shard(device& d, const placement& place, std::size_t planned) {
+  const std::size_t available = d.mem.available();
+  return {d, place, (available - std::min(available, planned)) / 8};
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+#endif

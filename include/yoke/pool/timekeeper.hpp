@@ -1,0 +1,170 @@
+#pragma once
+
+#include <yoke/device/device_set.hpp>
+#include <yoke/plan/compilation.hpp>
+#include <yoke/pool/any_policy.hpp>
+#include <yoke/pool/ledger.hpp>
+#include <yoke/pool/timeline.hpp>
+
+#include <algorithm>
+#include <deque>
+#include <optional>
+#include <vector>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// One body's time in its device's stream.
+struct lap {
+  std::size_t items = 0;
+  mark start{}, stop{};
+  bool warm = true;
+  double seconds = -1, at = 0; ///< Negative until read; `at` is for the timeline.
+};
+
+/// The laps of one call, by device.
+struct run_log {
+  workload work;
+  split_kind kind = split_kind::planned;
+  bool counts = true;  ///< False if only the timeline wants it.
+  bool teaches = true; ///< Whether the policy sees it.
+  std::vector<std::deque<lap>> laps{};
+  clock::time_point issued = clock::now();
+
+  [[nodiscard]] bool is_read() const;
+};
+
+/// Turns laps into timings as their events are reached, without waiting for them.
+class timekeeper {
+public:
+  ledger history;
+  std::optional<timeline> trace;
+  std::vector<timing> last_timings;
+
+  timekeeper(device_set& devices, any_policy& policy) : devices_(devices), policy_(policy) {}
+
+  /// Null if the caller is so far ahead of the devices that this call can go untimed.
+  run_log* open(const workload& work, split_kind kind, bool counts);
+
+  /// Forgets the newest log, whose call threw.
+  void discard() { pending_.pop_back(); }
+
+  [[nodiscard]] const run_log* oldest() const {
+    return pending_.empty() ? nullptr : &pending_.front();
+  }
+
+  /// On the device's own thread. Its stop has been reached.
+  void read(const device& d, lap& l) const;
+
+  /// Reads the device's laps that have ended, on its own thread.
+  void read_ended(const device& d);
+
+  /// Passes on the calls whose laps have all been read. On the caller's thread.
+  void learn(device_span infos);
+
+  /// The devices are idle.
+  void start_trace();
+
+private:
+  struct origin {
+    mark place;
+    double offset = 0; // From the start of the trace.
+  };
+
+  device_set& devices_;
+  any_policy& policy_;
+  std::deque<run_log> pending_;
+  std::vector<origin> origins_;
+
+  void add_spans(const run_log& log);
+
+  void record(const run_log& log);
+};
+
+} // namespace yoke::detail::inline YOKE_ABI
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail::inline YOKE_ABI {
+
+YOKE_INLINE bool run_log::is_read() const {
+  return std::ranges::all_of(laps,
+                             [](const auto& l) { return l.empty() || l.back().seconds >= 0; });
+}
+
+YOKE_INLINE run_log* timekeeper::open(const workload& work, split_kind kind, bool counts) {
+  const bool is_needed = kind == split_kind::dealt || (trace && pending_.size() < 4096);
+  if (!is_needed && (!counts || pending_.size() >= 64)) return nullptr;
+  run_log& log = pending_.emplace_back(work, kind, counts);
+  log.laps.resize(devices_.size());
+  return &log;
+}
+
+YOKE_INLINE void timekeeper::read(const device& d, lap& l) const {
+  l.seconds = std::max(l.stop.seconds_after(l.start), 0.0);
+  if (trace) l.at = origins_[d.index].offset + l.start.seconds_after(origins_[d.index].place);
+  l.start = {};
+  l.stop = {};
+}
+
+YOKE_INLINE void timekeeper::read_ended(const device& d) {
+  for (run_log& log : pending_)
+    for (lap& l : log.laps[d.index]) {
+      if (l.seconds >= 0) continue;
+      if (!l.stop.reached()) return;
+      read(d, l);
+    }
+}
+
+YOKE_INLINE void timekeeper::learn(device_span infos) {
+  while (!pending_.empty() && pending_.front().is_read()) {
+    const run_log log = std::move(pending_.front());
+    pending_.pop_front();
+    if (trace) add_spans(log);
+    if (!log.counts) continue;
+    record(log);
+    if (log.teaches) policy_.observe(infos, log.work, last_timings);
+  }
+}
+
+YOKE_INLINE void timekeeper::start_trace() {
+  const clock::time_point zero = clock::now();
+  origins_.resize(devices_.size());
+  devices_.on(devices_.everyone(),
+              [&](device& d) { origins_[d.index] = {d.main.time(), seconds_since(zero)}; });
+  trace.emplace();
+}
+
+YOKE_INLINE void timekeeper::add_spans(const run_log& log) {
+  for (std::size_t d = 0; d < log.laps.size(); ++d)
+    for (const lap& l : log.laps[d])
+      trace->add(d, log.work.name, l.items, l.at, l.seconds);
+}
+
+YOKE_INLINE void timekeeper::record(const run_log& log) {
+  work_record& entry = history.touch(log.work.name, log.laps.size());
+  last_timings.clear();
+  double longest = 0;
+  for (std::size_t d = 0; d < log.laps.size(); ++d) {
+    timing all{d}, warm{d};
+    for (const lap& l : log.laps[d]) {
+      all.items += l.items;
+      all.seconds += l.seconds;
+      warm.items += l.warm ? l.items : 0;
+      warm.seconds += l.warm ? l.seconds : 0;
+    }
+    ledger::note_share(entry.shares[d], all.items, log.laps[d].size(), all.seconds);
+    longest = std::max(longest, all.seconds);
+    if (all.items == 0) continue;
+    // Cold pieces count at the pace of the warm. Pieces dealt to calibrate cost more than a
+    // share.
+    const bool is_mostly_warm = warm.items > all.items / 2;
+    if (is_mostly_warm)
+      all.seconds = warm.seconds * static_cast<double>(all.items) / static_cast<double>(warm.items);
+    all.warm = is_mostly_warm && (log.kind != split_kind::dealt || log.work.dynamic);
+    last_timings.push_back(all);
+  }
+  ledger::note_call(entry, log.kind, log.work.items, longest);
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+#endif

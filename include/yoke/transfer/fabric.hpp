@@ -1,0 +1,303 @@
+#pragma once
+
+#include <yoke/plan/compilation.hpp>
+#include <yoke/transfer/exchange.hpp>
+#include <yoke/transfer/links.hpp>
+#include <yoke/transfer/ownership.hpp>
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// A reducer with its type erased. The functions share ownership of it.
+struct any_reducer {
+  link_table::chooser choose;
+  std::function<bool(const collective&)> take_over{};
+  std::function<void()> abort{};
+
+  template <reducer R>
+  static any_reducer of(R given) {
+    const auto r = std::make_shared<R>(std::move(given));
+    any_reducer erased{
+        [r](const device_info& a, const device_info& b) { return r->route_between(a, b); }};
+    if constexpr (collective_reducer<R>) {
+      erased.take_over = [r](const collective& call) { return r->take_over(call); };
+      erased.abort = [r] { r->abort(); };
+    }
+    return erased;
+  }
+};
+
+/// Everything that passes between a pool's devices. All of it is stream-ordered.
+class fabric {
+public:
+  watchdog dog;
+  link_table links;
+  std::vector<std::string> notes;
+  std::size_t delegated_bytes = 0; ///< Of the buffers whose collectives the reducer took over.
+
+  fabric(device_set& devices, any_reducer given);
+  fabric(const fabric&) = delete;
+  fabric& operator=(const fabric&) = delete;
+  ~fabric() { close(); }
+
+  [[nodiscard]] const any_reducer& reducer() const { return reducer_; }
+
+  /// Issues the exchange. What `meanwhile` puts in the main streams runs beside the transfers, and
+  /// must not write their sources or touch their targets.
+  void run(const exchange& e, const std::function<void()>& meanwhile = {});
+
+private:
+  device_set& devices_;
+  any_reducer reducer_;
+
+  void close() noexcept;
+
+  /// The bytes that the slowest link carries in one latency.
+  [[nodiscard]] double unit() const;
+
+  /// A bound on the seconds that the flows need.
+  [[nodiscard]] double slowest_time(std::span<const flow> flows) const;
+
+  [[nodiscard]] std::vector<port> measure_ports() const;
+
+  static std::vector<std::size_t> owners(const exchange& e, std::size_t i,
+                                         std::span<const port> ports);
+
+  [[nodiscard]] std::vector<mark> mark_all() const;
+
+  void watch(std::vector<mark> starts, double expected, const char* advice,
+             std::function<void()> abort);
+
+  [[nodiscard]] bool is_several_gpus() const;
+
+  bool offer(std::span<const flow> flows);
+
+  /// A reducer has its own transport, which the link tests do not cover.
+  void prove_reducer();
+
+  /// Where latency is all that counts, each target folds straight out of pinned memory. Only a
+  /// plain arithmetic operator is sure to give the same bits on unlike GPUs.
+  bool run_small(const exchange& e);
+};
+
+} // namespace yoke::detail::inline YOKE_ABI
+
+#if YOKE_DEFINITIONS
+#include <yoke/transfer/pipeline.hpp>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+YOKE_INLINE fabric::fabric(device_set& devices, any_reducer given)
+    : dog(devices), links(devices, dog, given.choose), devices_(devices),
+      reducer_(std::move(given)) {
+  try {
+    if (links.has(route::direct)) devices.conduct([&](device&) { links.prove_required(); });
+    if (reducer_.take_over) devices.conduct([&](device&) { prove_reducer(); });
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+YOKE_INLINE void fabric::run(const exchange& e, const std::function<void()>& meanwhile) {
+  std::optional<courier> carrier;
+  double expected = 0;
+  const auto finish = [&](device&) { watch(carrier->join(), expected, peer_advice, {}); };
+  devices_.conduct([&](device& conductor) {
+    if (e.is_collective && (offer(e.flows) || run_small(e))) return;
+    links.decide();
+    const std::vector<port> ports = measure_ports();
+    std::vector<route_plan> plans;
+    for (std::size_t i = 0; i < e.flows.size(); ++i)
+      plans.push_back(
+          {&e.flows[i], e.folders.empty() ? nullptr : &e.folders[i], owners(e, i, ports)});
+    expected = slowest_time(e.flows);
+    pipeline rounds(devices_, links, plans, unit());
+    rounds.issue(carrier.emplace(devices_, links));
+    if (!meanwhile) finish(conductor);
+  });
+  if (!meanwhile) return;
+  try {
+    meanwhile();
+  } catch (...) {
+    devices_.finally([] {}); // The transfers were never joined.
+    throw;
+  }
+  devices_.conduct(finish);
+}
+
+YOKE_INLINE void fabric::close() noexcept {
+  devices_.finally([&] {
+    dog.clear();
+    reducer_ = {};
+  });
+}
+
+YOKE_INLINE double fabric::unit() const {
+  double least = 1 << 20;
+  for (const std::size_t i : devices_.everyone())
+    if (devices_[i].bytes_per_latency() > 0)
+      least = std::min(least, devices_[i].bytes_per_latency());
+  return std::max(least, 1.0);
+}
+
+YOKE_INLINE double fabric::slowest_time(std::span<const flow> flows) const {
+  double bytes = 0, rate = 1e9;
+  for (const flow& f : flows)
+    bytes += static_cast<double>(f.count * f.element_bytes * (f.sources.size() + f.targets.size()));
+  for (const std::size_t i : devices_.everyone())
+    if (devices_[i].info.link_bandwidth > 0) rate = std::min(rate, devices_[i].info.link_bandwidth);
+  for (const link_info& link : links.all())
+    if (link.bandwidth > 0) rate = std::min(rate, link.bandwidth);
+  return bytes / rate;
+}
+
+YOKE_INLINE std::vector<port> fabric::measure_ports() const {
+  std::vector<port> ports(devices_.size(), {0, true});
+  std::vector<bool> stages(devices_.size());
+  for (const link_info& link : links.all())
+    for (const std::size_t end : {link.a, link.b}) {
+      stages[end] = stages[end] || link.way != route::direct;
+      if (link.way == route::direct)
+        ports[end] = {std::max(ports[end].rate, link.bandwidth), false};
+    }
+  for (const std::size_t i : devices_.everyone()) {
+    if (stages[i]) ports[i].rate = devices_[i].info.link_bandwidth;
+    // A CPU beside GPUs holds up the conductor while it folds, so it should own nothing.
+    ports[i].rate = std::max(ports[i].rate, 1.0);
+  }
+  level_rates(ports);
+  return ports;
+}
+
+YOKE_INLINE std::vector<std::size_t> fabric::owners(const exchange& e, std::size_t i,
+                                                    std::span<const port> ports) {
+  const flow& f = e.flows[i];
+  std::vector<std::size_t> owned(ports.size());
+  if (f.sources.size() == 1 && (f.targets.size() <= 2 || ports[f.sources[0].device].is_staged)) {
+    owned[f.sources[0].device] = f.count;
+  } else if (f.targets.size() == 1 && e.flows.size() > 1) { // The flows load the links evenly.
+    owned[f.targets[0].device] = f.count;
+  } else {
+    owned = ownership(f, ports);
+  }
+  return owned;
+}
+
+YOKE_INLINE std::vector<mark> fabric::mark_all() const {
+  std::vector<mark> marks;
+  for (const std::size_t i : devices_.everyone())
+    marks.push_back(devices_[i].main.here());
+  return marks;
+}
+
+YOKE_INLINE void fabric::watch(std::vector<mark> starts, double expected, const char* advice,
+                               std::function<void()> abort) {
+  if (devices_.size() > 1 && devices_.has_gpus())
+    dog.add({std::move(starts), mark_all(), devices_.options.deadline.count() + 4 * expected,
+             advice, std::move(abort)});
+}
+
+YOKE_INLINE bool fabric::is_several_gpus() const {
+  return devices_.size() > 1 && std::ranges::all_of(devices_.everyone(), [&](std::size_t i) {
+           return devices_[i].is_gpu();
+         });
+}
+
+YOKE_INLINE bool fabric::offer(std::span<const flow> flows) {
+  if (!reducer_.take_over || !is_several_gpus()) return false;
+  collective call{flows, {}, {}, devices_.options.deadline};
+  for (const std::size_t i : devices_.everyone()) {
+    call.ordinals.push_back(devices_[i].info.ordinal);
+    call.streams.push_back(devices_[i].main.handle());
+  }
+  std::vector<mark> starts = mark_all();
+  try {
+    if (!reducer_.take_over(call)) return false;
+  } catch (const device_error& problem) { // Some ranks may have started, and will never end.
+    reducer_.abort();
+    devices_.state.fail(problem);
+  }
+  watch(std::move(starts), slowest_time(flows),
+        "The reducer's collective was aborted. With NCCL, restart with NCCL_P2P_DISABLE=1, or use "
+        "yoke::host_staged_reducer.",
+        reducer_.abort);
+  for (const flow& f : flows)
+    delegated_bytes += f.count * f.element_bytes;
+  return true;
+}
+
+YOKE_INLINE void fabric::prove_reducer() {
+  if (!is_several_gpus()) return;
+  flow test{.count = 64, .type = scalar_type::uint8, .op = operation::sum};
+  for (const std::size_t i : devices_.everyone())
+    test.count = std::min(test.count, devices_[i].mem.staging_bytes());
+  std::vector<std::byte> expected(test.count);
+  for (const std::size_t i : devices_.everyone()) {
+    const std::vector<std::byte> pattern = fresh_pattern(test.count);
+    write_staging(devices_[i], pattern);
+    for (std::size_t k = 0; k < test.count; ++k)
+      expected[k] =
+          static_cast<std::byte>(static_cast<int>(expected[k]) + static_cast<int>(pattern[k]));
+    test.sources.push_back({i, devices_[i].mem.staging()});
+    test.targets.push_back({i, devices_[i].mem.staging()});
+  }
+  if (!offer({&test, 1})) return;
+  bool is_right = true;
+  for (const std::size_t i : devices_.everyone())
+    is_right = read_staging(devices_[i], test.count) == expected && is_right;
+  delegated_bytes = 0;
+  if (is_right) return;
+  reducer_.take_over = nullptr;
+  notes.emplace_back("The reducer's collectives lose data on this machine, so the pool does its "
+                     "own. With NCCL, try NCCL_P2P_DISABLE=1.");
+}
+
+YOKE_INLINE bool fabric::run_small(const exchange& e) {
+  if (!is_several_gpus()) return false;
+  for (const flow& f : e.flows) {
+    const std::size_t bytes = f.count * f.element_bytes * f.sources.size();
+    if (f.op == operation::other || f.sources.size() < 2 || bytes > devices_[0].link.slot_bytes() ||
+        static_cast<double>(bytes) > unit() * static_cast<double>(devices_.size()))
+      return false;
+  }
+  std::vector<mark> starts = mark_all();
+  for (std::size_t i = 0; i < e.flows.size(); ++i) {
+    const flow& f = e.flows[i];
+    const std::size_t rows = f.sources.size(), bytes = f.count * f.element_bytes;
+    device& first = devices_[f.sources[0].device];
+    host_link::slot& slot = first.link.next_outgoing();
+    std::vector<mark> filled;
+    for (const flow::source& s : f.sources) {
+      stream& main = devices_[s.device].main;
+      main.follow(slot.uses);
+      main.copy(slot.data + filled.size() * bytes, s.data, bytes);
+      filled.push_back(main.here());
+    }
+    slot.uses.clear();
+    for (const flow::target& t : f.targets) {
+      device& target = devices_[t.device];
+      const auto own = std::ranges::find(f.sources, t.device, &flow::source::device);
+      target.main.follow(filled);
+      target.api.select();
+      e.folders[i](target,
+                   {slot.data, rows, bytes, static_cast<std::size_t>(own - f.sources.begin()),
+                    own != f.sources.end() ? own->data : nullptr, t.data, f.count});
+      slot.uses.push_back(target.main.here());
+      for (const flow::source& s : f.sources)
+        if (s.device != t.device) links.between(s.device, t.device).bytes += bytes;
+    }
+  }
+  watch(std::move(starts), 0, peer_advice, {});
+  return true;
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+#endif

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <yoke/device/nccl_group.hpp>
+#include <yoke/transfer/reducer.hpp>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <span>
+
+namespace yoke::inline YOKE_ABI {
+
+/// Hands collectives to NCCL. Operators and types that NCCL lacks, and transfers that are no
+/// collective, go as with auto_reducer. NCCL starts with the pool.
+class nccl_reducer {
+public:
+  [[nodiscard]] route route_between(const device_info& a, const device_info& b) const {
+    if (a.ordinal == b.ordinal)
+      throw invalid_argument(detail::gpu_text(a) + " is named twice, but NCCL allows one rank on a "
+                                                   "GPU. Name it once, or use yoke::auto_reducer.");
+    return route::automatic;
+  }
+
+  bool take_over(const collective& call) {
+    const std::size_t ranks = call.ordinals.size();
+    if (!std::ranges::all_of(call.flows, [&](const flow& f) { return suits(f, ranks); })) return false;
+    if (!group_ || group_->ordinals() != call.ordinals) group_ = std::make_unique<detail::nccl_group>(call.ordinals, call.deadline);
+
+    for (const flow& f : call.flows) // Every rank must give something.
+      for (const flow::target& t : f.targets)
+        if (f.sources.size() > 1 && source_on(f, t.device) == nullptr)
+          group_->gpu(t.device).repeat(t.data, std::span(f.identity).first(f.element_bytes), f.count, call.streams[t.device]);
+    group_->call([&](std::size_t rank, ncclComm_t comm) {
+      ncclResult_t result = ncclSuccess;
+      for (const flow& f : call.flows)
+        if (detail::nccl_group::is_fine(result)) result = enqueue(f, rank, comm, call.streams[rank]);
+      return result;
+    });
+    return true;
+  }
+
+  void abort() noexcept {
+    if (group_) group_->abort();
+  }
+
+private:
+  std::unique_ptr<detail::nccl_group> group_;
+
+  static const std::byte* source_on(const flow& f, std::size_t device) {
+    const auto found = std::ranges::find(f.sources, device, &flow::source::device);
+    return found != f.sources.end() ? found->data : nullptr;
+  }
+
+  static std::byte* target_on(const flow& f, std::size_t device) {
+    const auto found = std::ranges::find(f.targets, device, &flow::target::device);
+    return found != f.targets.end() ? found->data : nullptr;
+  }
+
+  /// A device with nothing to give needs a target, in which the identity can stand.
+  static bool suits(const flow& f, std::size_t ranks) {
+    if (f.sources.size() == 1) return f.targets.size() == ranks;
+    if (f.type == scalar_type::other || f.op == operation::other) return false;
+    return f.targets.size() == ranks || (f.targets.size() == 1 && f.sources.size() == ranks);
+  }
+
+  static ncclResult_t enqueue(const flow& f, std::size_t rank, ncclComm_t comm, stream_handle stream) {
+    constexpr std::array types{ncclUint8, ncclInt8, ncclUint8, ncclInt32, ncclUint32, ncclInt64,
+                               ncclUint64, ncclFloat16, ncclBfloat16, ncclFloat32, ncclFloat64};
+    constexpr std::array operations{ncclSum, ncclSum, ncclProd, ncclMin, ncclMax};
+    const ncclDataType_t type = types.at(static_cast<std::size_t>(f.type));
+    const ncclRedOp_t op = operations.at(static_cast<std::size_t>(f.op));
+    std::byte* const to = target_on(f, rank);
+    const std::byte* const own = source_on(f, rank);
+    const std::byte* const from = own != nullptr ? own : to;
+    if (f.sources.size() == 1)
+      return ncclBroadcast(from, to, f.count * f.element_bytes, ncclUint8, static_cast<int>(f.sources[0].device), comm, stream);
+    if (f.targets.size() == 1)
+      return ncclReduce(from, to, f.count, type, op, static_cast<int>(f.targets[0].device), comm, stream);
+    return ncclAllReduce(from, to, f.count, type, op, comm, stream);
+  }
+};
+
+} // namespace yoke::inline YOKE_ABI

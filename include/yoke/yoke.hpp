@@ -1,0 +1,33 @@
+// The pool, its containers and every algorithm. NCCL and MPI have headers of their own.
+#pragma once
+
+#include <yoke/algorithm/all_gather.hpp>
+#include <yoke/algorithm/all_reduce.hpp>
+#include <yoke/algorithm/broadcast.hpp>
+#include <yoke/algorithm/copy.hpp>
+#include <yoke/algorithm/copy_if.hpp>
+#include <yoke/algorithm/count_if.hpp>
+#include <yoke/algorithm/extrema.hpp>
+#include <yoke/algorithm/find_if.hpp>
+#include <yoke/algorithm/for_each.hpp>
+#include <yoke/algorithm/histogram.hpp>
+#include <yoke/algorithm/inner_product.hpp>
+#include <yoke/algorithm/reduce.hpp>
+#include <yoke/algorithm/reduce_by_key.hpp>
+#include <yoke/algorithm/reduce_scatter.hpp>
+#include <yoke/algorithm/reproducible_sum.hpp>
+#include <yoke/algorithm/scan.hpp>
+#include <yoke/algorithm/sort.hpp>
+#include <yoke/algorithm/stencil.hpp>
+#include <yoke/algorithm/tabulate.hpp>
+#include <yoke/algorithm/transform.hpp>
+#include <yoke/algorithm/transform_reduce.hpp>
+#include <yoke/algorithm/unique.hpp>
+#include <yoke/container/indices.hpp>
+#include <yoke/container/rebalance.hpp>
+#include <yoke/container/redistribute.hpp>
+#include <yoke/container/replicated.hpp>
+#include <yoke/container/sharded_vector.hpp>
+#include <yoke/container/sharded_view.hpp>
+#include <yoke/plan.hpp>
+#include <yoke/pool/device_pool.hpp>

@@ -1,0 +1,83 @@
+find_package(doctest REQUIRED)
+
+add_library(test_support INTERFACE)
+target_link_libraries(test_support INTERFACE doctest::doctest yoke_warnings)
+target_compile_definitions(test_support INTERFACE
+  DOCTEST_CONFIG_SUPER_FAST_ASSERTS YOKE_TEST_SOURCES="${CMAKE_CURRENT_SOURCE_DIR}")
+add_library(test_main STATIC support/main.cpp)
+target_link_libraries(test_main PUBLIC test_support)
+
+set(plan_unit "")
+yoke_unit(plan_unit plan host plan/solver.cpp plan/learning.cpp plan/parsing.cpp)
+add_executable(plan_tests ${plan_unit})
+target_link_libraries(plan_tests PRIVATE yoke::plan test_main)
+add_test(NAME plan COMMAND plan_tests)
+
+# Tests for every backend, in the groups that nvcc compiles together.
+set(basics pool/pool.cu container/containers.cu algorithm/elementwise.cu algorithm/reductions.cu)
+set(ordered algorithm/scan.cu algorithm/sort.cu)
+set(portable ${basics} ${ordered} transfer/collectives.cu)
+# Tests that bring their own rigs.
+set(machines device/devices.cu transfer/links.cu pool/adaptation.cu)
+
+function(add_source_tests prefix program)
+  cmake_parse_arguments(arg "" "" "SOURCES;ENVIRONMENT" ${ARGN})
+  foreach(source IN LISTS arg_SOURCES)
+    cmake_path(GET source STEM name)
+    add_test(NAME ${prefix}.${name} COMMAND ${program} --source-file=*/${source})
+    set_tests_properties(${prefix}.${name} PROPERTIES ENVIRONMENT "${arg_ENVIRONMENT}" TIMEOUT 600)
+  endforeach()
+endfunction()
+
+if(host IN_LIST YOKE_BACKENDS)
+  yoke_program(tests host SOURCES ${portable} LIBRARIES test_main)
+  add_source_tests(host tests_host SOURCES ${portable})
+endif()
+
+if(cuda IN_LIST YOKE_BACKENDS)
+  add_subdirectory(vrig)
+  set(on_rig "LD_PRELOAD=$<TARGET_FILE:vrig>")
+  target_compile_definitions(test_support INTERFACE YOKE_TEST_VRIG="$<TARGET_FILE:vrig>")
+  yoke_unit(cuda_units basics cuda ${basics})
+  yoke_unit(cuda_units ordered cuda ${ordered} device/faults.cu)
+  yoke_unit(cuda_units transfers cuda transfer/collectives.cu ${machines})
+  yoke_program(tests cuda UNITS ${cuda_units} LIBRARIES test_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)
+  target_compile_definitions(tests_cuda PRIVATE $<$<TARGET_EXISTS:yoke::nccl>:YOKE_TEST_NCCL>)
+  add_source_tests(rig tests_cuda SOURCES ${machines} device/faults.cu)
+  set_tests_properties(rig.adaptation rig.links PROPERTIES RUN_SERIAL ON) # They pace the rig.
+  add_source_tests(rig.peers tests_cuda SOURCES ${portable}
+    ENVIRONMENT ${on_rig} "VRIG=rtx4090 rtx3080 rtx3060 2xt4")
+  add_source_tests(rig.staged tests_cuda SOURCES ${portable}
+    ENVIRONMENT ${on_rig} "VRIG=titanrtx 4xrtx2080ti p2p=none")
+endif()
+
+if(mixed IN_LIST YOKE_BACKENDS AND TARGET vrig)
+  yoke_unit(mixed_units basics mixed ${basics} device/mixed.cu)
+  yoke_unit(mixed_units ordered mixed ${ordered} transfer/collectives.cu)
+  yoke_program(tests mixed UNITS ${mixed_units} LIBRARIES test_main)
+  add_source_tests(mixed tests_mixed SOURCES ${portable} device/mixed.cu
+    ENVIRONMENT ${on_rig} "VRIG=rtx4090 rtx3080 t4")
+endif()
+
+if(TARGET yoke::mpi)
+  set(on_ranks "${CMAKE_CURRENT_SOURCE_DIR}/cluster/on-ranks")
+  if(host IN_LIST YOKE_BACKENDS)
+    yoke_program(cluster host SOURCES cluster/cluster.cu LIBRARIES test_support yoke::mpi)
+    add_test(NAME cluster.host COMMAND ${on_ranks} "cpu|cpu|cpu" $<TARGET_FILE:cluster_host>)
+  endif()
+  if(TARGET vrig)
+    yoke_program(cluster cuda SOURCES cluster/cluster.cu LIBRARIES test_support yoke::mpi)
+    set(rigs "")
+    foreach(rig "rtx4090 rtx3080" t4 "2xrtx3060 p2p=none" h100)
+      list(APPEND rigs "${rig}")
+      list(LENGTH rigs ranks)
+      list(JOIN rigs | all)
+      add_test(NAME cluster.${ranks} COMMAND ${on_ranks} "${all}" $<TARGET_FILE:cluster_cuda>)
+      list(APPEND cluster_tests cluster.${ranks})
+    endforeach()
+    add_test(NAME cluster.shared
+      COMMAND ${on_ranks} "3xt4|3xt4" $<TARGET_FILE:cluster_cuda> --no-skip "--test-case=*divide*")
+    set_tests_properties(${cluster_tests} cluster.shared PROPERTIES
+      ENVIRONMENT "VRIG_LIBRARY=$<TARGET_FILE:vrig>" TIMEOUT 300)
+  endif()
+endif()

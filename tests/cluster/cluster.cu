@@ -1,0 +1,147 @@
+// Runs under mpirun, with any number of ranks. Each checks its own results.
+#define DOCTEST_CONFIG_IMPLEMENT
+#include "../support/pools.hpp"
+
+#include <yoke/mpi.hpp>
+
+#include <atomic>
+
+#if YOKE_HAS_GPU
+#include "../vrig/vrig.h"
+#endif
+
+namespace test::clusters {
+
+std::size_t world_rank() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return static_cast<std::size_t>(rank);
+}
+
+/// Ranks have one or two devices, and share machines in pairs.
+template <class Policy = yoke::throughput_weighted>
+struct site {
+  yoke::device_pool<Policy> pool{options(2 - world_rank() % 2)};
+  yoke::cluster cluster{pool, MPI_COMM_WORLD, {.machine = std::to_string(world_rank() / 2)}};
+  std::size_t last = cluster.ranks() - 1;
+};
+
+std::size_t world_sum(std::size_t value) {
+  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
+  return value;
+}
+
+struct ignore {
+  __host__ __device__ void operator()(std::size_t) const {}
+};
+
+TEST_CASE_FIXTURE(site<>, "one plan covers every device of every rank") {
+  for (const std::size_t items : counts{0, 1, 1000})
+    for (const bool dynamic : {false, true, false}) {
+      std::atomic<std::size_t> count = 0, sum = 0;
+      const yoke::partition used = cluster.run({.items = items, .bytes_per_item = 4, .dynamic = dynamic}, [&](yoke::shard& s) {
+        count += s.size();
+        sum += (s.begin() + s.end() - 1) * s.size() / 2;
+      });
+      CHECK(used.counts().size() == cluster.size());
+      CHECK(count == used.offset(cluster.first_device() + pool.size()) - used.offset(cluster.first_device()));
+      CHECK(world_sum(count) == items);
+      CHECK(world_sum(sum) == items * (items - 1) / 2);
+    }
+  const yoke::pool_report report = cluster.report();
+  CHECK(report.devices.size() == world_sum(pool.size()));
+  CHECK(report.work.at(0).items == 1000);
+  CHECK_HAS(printed(report), " on rank " + std::to_string(last));
+}
+
+TEST_CASE_FIXTURE(site<>, "reductions give one result everywhere") {
+  for (int call = 0; call < 3; ++call)
+    CHECK(yoke::reduce(cluster, yoke::indices(10'000), std::size_t{5}) == 49'995'005);
+  CHECK(yoke::transform_reduce(cluster, yoke::indices(1), is_odd{}, 7, std::plus{}) == 7);
+  yoke::for_each(cluster, yoke::indices(100), ignore{});
+  const std::vector<int> own(cluster.rank(), 3);
+  CHECK(yoke::transform_reduce(cluster, own, twice{}, 1, std::plus{}) == 1 + 6 * static_cast<int>(world_sum(own.size())));
+
+  const std::vector<float> terms{0x1p24F, 1, 1, -0x1p24F};
+  const std::size_t begin = 4 * cluster.rank() / cluster.ranks(), end = 4 * (cluster.rank() + 1) / cluster.ranks();
+  CHECK(yoke::reproducible_sum(cluster, std::span(terms).subspan(begin, end - begin)) == 2);
+}
+
+TEST_CASE_FIXTURE(site<>, "collectives keep the order of the devices") {
+  dice random(3);
+  for (const std::size_t n : counts{0, 1, 5000}) {
+    std::vector<std::vector<affine>> copies;
+    counts used;
+    for (std::size_t d = 0; d < cluster.size(); ++d) {
+      copies.push_back(affines(n, random));
+      used.push_back(n == 1 ? d + 1 == cluster.size() : d != 1);
+    }
+    const std::vector own(copies.begin() + static_cast<std::ptrdiff_t>(cluster.first_device()), copies.end());
+    yoke::replicated<affine> g(pool, n);
+    assign_copies(pool, g, own);
+    yoke::all_reduce(cluster, g, compose{});
+    CHECK(g.to_host(pool.size() - 1) == combined(copies, compose{}));
+    assign_copies(pool, g, own);
+    yoke::all_reduce(cluster, g, compose{}, yoke::partition(used));
+    CHECK(g.to_host() == combined(copies, compose{}, used));
+    for (const std::size_t root : {std::size_t{1}, cluster.size() - 1}) {
+      assign_copies(pool, g, own);
+      yoke::broadcast(cluster, g, root);
+      CHECK(g.to_host() == copies[root]);
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(site<>, "a buffer leaves each machine once") {
+  yoke::replicated<int> g(pool, 1000);
+  yoke::all_reduce(cluster, g, std::plus{});
+  CHECK(cluster.report().bytes.between_machines == (cluster.ranks() > 2 ? 2 * 4000 : 0));
+}
+
+TEST_CASE_FIXTURE(site<yoke::equal_split>, "an error on one rank is an error on all") {
+  const std::string named = "on rank " + std::to_string(last) + ": ";
+  const auto fail = [&](yoke::shard& s) {
+    if (cluster.rank() == last) static_cast<void>(s.scratch<char>(gib));
+  };
+  CHECK_ERROR(capacity_error, named, cluster.run({100}, fail));
+  CHECK_ERROR(error, named + "mine", cluster.each_device([&](yoke::shard&) {
+    if (cluster.rank() == last) throw std::logic_error("mine");
+  }));
+  if (last > 0) {
+    yoke::replicated<int> g(pool, 5 + cluster.rank());
+    CHECK_ERROR(invalid_argument, "and rank 1 for \"run\" of 101 items", cluster.run({100 + cluster.rank()}, fail));
+    CHECK_ERROR(invalid_argument, "disagree", yoke::all_reduce(cluster, g, std::plus{}));
+    CHECK_ERROR(invalid_argument, "disagree", cluster.rank() == 0 ? yoke::broadcast(cluster, g) : cluster.each_device(fail));
+  }
+  CHECK(yoke::reduce(cluster, yoke::indices(4)) == 6);
+  if (cluster.rank() < last) CHECK_ERROR(error, "rank " + std::to_string(last) + " has left", yoke::reduce(cluster, yoke::indices(4)));
+}
+
+#if YOKE_HAS_GPU
+TEST_CASE("ranks that see the same GPUs divide them" * doctest::skip()) {
+  yoke::device_pool pool;
+  const yoke::cluster cluster(pool, MPI_COMM_WORLD);
+  CHECK(cluster.size() == 3);
+  CHECK(pool.devices()[0].ordinal == static_cast<int>(cluster.rank()));
+  CHECK(pool.size() == 2 - cluster.rank());
+}
+
+// Last, since the card stays lost.
+TEST_CASE_FIXTURE(site<yoke::equal_split>, "a lost device is an error on every rank") {
+  yoke::replicated<int> g(pool, 1000);
+  pool.wait();
+  if (cluster.rank() == last) vrig_set("0:lost_after=0");
+  CHECK_ERROR(device_error, "on rank " + std::to_string(last), (yoke::all_reduce(cluster, g, std::plus{}), cluster.report()));
+  CHECK_ERROR(device_error, "on rank " + std::to_string(last), yoke::reduce(cluster, yoke::indices(100)));
+}
+#endif
+
+} // namespace test::clusters
+
+int main(int argc, char** argv) {
+  int threads = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threads);
+  const int result = doctest::Context(argc, argv).run();
+  MPI_Finalize();
+  return result;
+}

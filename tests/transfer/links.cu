@@ -1,0 +1,156 @@
+// Machines whose links are absent, broken or slow.
+#include "../support/rig.hpp"
+#include "collectives.hpp"
+
+#ifdef YOKE_TEST_NCCL
+#include <yoke/nccl.hpp>
+#endif
+
+namespace test::links {
+
+using staged_pool = yoke::device_pool<yoke::equal_split, yoke::host_staged_reducer>;
+using direct_pool = yoke::device_pool<yoke::equal_split, yoke::p2p_reducer>;
+
+yoke::pool_options small(const char* list = "all") { return {.devices = list, .memory_limit = 2 * mib}; }
+yoke::pool_options impatient() { return {.memory_limit = mib, .deadline = std::chrono::milliseconds(500)}; }
+
+void exercise(yoke::pool_base& pool) {
+  dice random(11);
+  check_collectives(pool, yoke::partition(counts(pool.size(), 700)), random);
+}
+
+int all_reduced(yoke::pool_base& pool, std::size_t n = 100'000) {
+  yoke::replicated<int> g(pool, std::vector(n, 1));
+  yoke::all_reduce(pool, g, std::plus{});
+  return g.to_host(pool.size() - 1).back();
+}
+
+TEST_CASE("without peer access everything is staged") {
+  if (!on_rig("4xt4 p2p=none")) return;
+  yoke::device_pool pool(small());
+  exercise(pool);
+  CHECK_HAS(printed(pool.report()), "links: 0-1 0-2 1-2 0-3 1-3 2-3 staged through the host (no peer access)");
+  CHECK_ERROR(device_error, "device 0 (Tesla T4) and device 1 (Tesla T4) cannot copy directly: no peer access", direct_pool(small()));
+}
+
+TEST_CASE("each reducer keeps to its route") {
+  if (!on_rig("3xt4")) return;
+  staged_pool staged(small());
+  exercise(staged);
+  CHECK(count_all(3, "peers_enabled") + count_all(3, "bytes_to_peers") == 0);
+  for (int round = 0; round < 2; ++round) { // Peer access is on already in the second.
+    direct_pool direct(small());
+    exercise(direct);
+    CHECK(direct.report().bytes.staged == 0);
+    CHECK(direct.report().bytes.direct > 0);
+  }
+  CHECK(count_all(3, "peers_enabled") == 6);
+}
+
+TEST_CASE("a link that loses data is not used") {
+  if (!on_rig("3xt4 p2p=corrupt")) return;
+  yoke::device_pool pool(small());
+  exercise(pool);
+  CHECK_HAS(printed(pool.report()), "peer copies lose data");
+  CHECK_ERROR(device_error, "lose data", direct_pool(small()));
+}
+
+TEST_CASE("a link that hangs is given up at the deadline") {
+  if (on_rig("2xt4 p2p=hang", "YOKE_P2P=Off")) {
+    yoke::device_pool pool(small());
+    CHECK(all_reduced(pool) == 2);
+    CHECK_ERROR(device_error, "YOKE_P2P=0", direct_pool(small()));
+    const scoped_variable typo("YOKE_P2P", "nope");
+    CHECK_ERROR(invalid_argument, "YOKE_P2P is \"nope\"", yoke::device_pool());
+  }
+  if (on_rig("2xt4 p2p=hang")) {
+    staged_pool staged(small());
+    CHECK(all_reduced(staged) == 2);
+    yoke::device_pool pool(impatient());
+    CHECK_ERROR(device_error, "YOKE_P2P=0 in the environment, or use yoke::host_staged_reducer", all_reduced(pool));
+    CHECK_ERROR(device_error, "did not end within", pool.wait());
+    CHECK_ERROR(device_error, "did not end within", direct_pool(impatient()));
+  }
+  if (on_rig("2xt4")) {
+    yoke::device_pool pool(impatient());
+    CHECK(all_reduced(pool) == 2);
+    vrig_set("p2p=hang");
+    CHECK_ERROR(device_error, "did not end within", all_reduced(pool));
+  }
+}
+
+TEST_CASE("peer copies that are slower than staging are not used") {
+  if (!on_rig("2xt4:peer=2 paced")) return;
+  CHECK(yoke::device_pool(small()).links()[0].reason == "peer copies are slower than staging");
+}
+
+TEST_CASE("pairs past the limit on peers are staged") {
+  if (!on_rig("10xt4")) return;
+  yoke::device_pool pool(small());
+  CHECK(all_reduced(pool) == 10);
+  CHECK(yoke::reduce(pool, yoke::indices(1000)) == 499'500); // CUB finds no stale error.
+  CHECK_HAS(printed(pool.report()), "the limit on peers is reached");
+  CHECK(pool.report().bytes.direct > pool.report().bytes.staged);
+}
+
+TEST_CASE("islands are direct inside and staged across, in the same memory") {
+  for (const char* rig : {"2xt4 2xt4:island=1", "4xt4"}) {
+    if (!on_rig(rig)) continue;
+    yoke::device_pool pool(small());
+    CHECK(all_reduced(pool) == 4);
+    for (int ordinal = 0; ordinal < 4; ++ordinal)
+      CHECK(vrig_count(ordinal, "allocated_peak") == 400'000 + 2 * mib / 8);
+    CHECK(vrig_count(-1, "pinned_peak") == 4 * 2 * mib);
+    for (const yoke::link_info& link : pool.links())
+      CHECK((link.way == yoke::route::direct) == (link.a / 2 == link.b / 2 || rig[0] == '4'));
+    exercise(pool);
+  }
+}
+
+TEST_CASE("a card on a slow link sends and receives a buffer once") {
+  if (!on_rig("3xrtx3090 rtx3090:link=1 p2p=none paced scale=5000")) return;
+  yoke::device_pool pool(small());
+  yoke::replicated<int> g(pool, 10'000);
+  const double sent = vrig_count(3, "bytes_to_host"), received = vrig_count(3, "bytes_from_host");
+  yoke::all_reduce(pool, g, std::plus{});
+  pool.wait();
+  CHECK(vrig_count(3, "bytes_to_host") - sent == 40'000);
+  CHECK(vrig_count(3, "bytes_from_host") - received == 40'000);
+}
+
+#ifdef YOKE_TEST_NCCL
+using nccl_pool = yoke::device_pool<yoke::equal_split, yoke::nccl_reducer>;
+
+TEST_CASE("NCCL carries what it can, and leaves no stray context") {
+  if (!on_rig("t4 rtx3080 2xt4")) return;
+  nccl_pool pool(small("1-3"));
+  for (int round = 0; round < 4; ++round) {
+    dice random(static_cast<std::uint64_t>(round));
+    check_collectives(pool, yoke::partition({300, 0, 41}), random);
+  }
+  CHECK(pool.report().bytes.by_reducer > 0);
+  CHECK(vrig_count(2, "nccl_bytes") > 0);
+  CHECK(vrig_count(0, "context") == 0);
+  CHECK_ERROR(invalid_argument, "named twice", nccl_pool(small("1,1")));
+}
+
+TEST_CASE("NCCL's failures are errors or are avoided") {
+  if (on_rig("2xt4 nccl=fails")) CHECK_ERROR(device_error, "--shm-size", nccl_pool(small()));
+  if (on_rig("2xt4 p2p=hang")) CHECK_ERROR(device_error, "NCCL_P2P_DISABLE=1", nccl_pool(impatient()));
+  if (on_rig("2xt4 p2p=corrupt")) {
+    nccl_pool pool(small());
+    exercise(pool);
+    CHECK_HAS(printed(pool.report()), "lose data on this machine");
+  }
+  for (const char* rig : {"3xt4", "3xt4 sticky=device"}) {
+    if (!on_rig(rig)) continue;
+    nccl_pool pool(impatient());
+    yoke::replicated<int> g(pool, 1000);
+    pool.wait();
+    vrig_set("1:lost_after=0");
+    CHECK_ERROR(device_error, "GPU", (yoke::all_reduce(pool, g, std::plus{}), g.to_host(0)));
+  }
+}
+#endif
+
+} // namespace test::links
