@@ -1,3 +1,5 @@
+option(YOKE_TEST_HARDWARE "Also run the tests on this machine's GPUs" OFF)
+
 find_package(doctest REQUIRED)
 
 add_library(test_support INTERFACE)
@@ -25,7 +27,7 @@ function(add_source_tests prefix program)
   foreach(source IN LISTS arg_SOURCES)
     cmake_path(GET source STEM name)
     add_test(NAME ${prefix}.${name} COMMAND ${program} --source-file=*/${source})
-    set_tests_properties(${prefix}.${name} PROPERTIES ENVIRONMENT "${arg_ENVIRONMENT}" TIMEOUT 600)
+    set_tests_properties(${prefix}.${name} PROPERTIES ENVIRONMENT "${arg_ENVIRONMENT}" TIMEOUT 400)
   endforeach()
 endfunction()
 
@@ -79,5 +81,53 @@ if(TARGET yoke::mpi)
       COMMAND ${on_ranks} "3xt4|3xt4" $<TARGET_FILE:cluster_cuda> --no-skip "--test-case=*divide*")
     set_tests_properties(${cluster_tests} cluster.shared PROPERTIES
       ENVIRONMENT "VRIG_LIBRARY=$<TARGET_FILE:vrig>" TIMEOUT 300)
+  endif()
+endif()
+
+if(CMAKE_CXX_FLAGS_TEST MATCHES "fsanitize=address")
+  add_executable(fuzz_parsers fuzz/parsers.cpp)
+  target_link_libraries(fuzz_parsers PRIVATE yoke::host yoke_warnings -fsanitize=fuzzer)
+  target_compile_options(fuzz_parsers PRIVATE -fsanitize=fuzzer)
+  add_test(NAME fuzz COMMAND fuzz_parsers -seed=1 -runs=60000 -max_len=200
+    -dict=${CMAKE_CURRENT_SOURCE_DIR}/fuzz/words.dict)
+endif()
+
+# The rest run whole programs and compilers.
+function(add_script_test name script)
+  add_test(NAME ${name} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/${script}" ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+  if(TARGET vrig)
+    set_property(TEST ${name} PROPERTY ENVIRONMENT "VRIG_LIBRARY=$<TARGET_FILE:vrig>"
+      "WITH_NCCL=$<TARGET_NAME_IF_EXISTS:yoke::nccl>")
+  endif()
+endfunction()
+
+set(examples "${PROJECT_BINARY_DIR}/examples")
+if(host IN_LIST YOKE_BACKENDS)
+  add_test(NAME host.past_2_32 COMMAND tests_host --no-skip "--test-case=whole jobs*")
+  add_script_test(examples.host programs/examples ${examples}/host)
+  add_script_test(training.accuracy programs/training accuracy ${examples}/host/train)
+  add_script_test(training.files programs/training files ${examples}/host/train)
+  add_script_test(consumer.installed consumer/check installed)
+  add_subdirectory(docs)
+endif()
+
+if(TARGET vrig)
+  add_script_test(examples.rig programs/examples ${examples}/cuda "rtx4090 rtx3080 t4")
+  add_script_test(training.rigs programs/training rigs ${examples}/cuda/train)
+  if(TARGET yoke::mpi)
+    add_script_test(training.ranks programs/training ranks ${examples}/cuda/train ${examples}/cuda/train_mpi)
+  endif()
+  add_script_test(consumer.fetch consumer/check fetch ${CMAKE_CUDA_COMPILER})
+  add_script_test(misuse misuse/check ${CMAKE_CXX_COMPILER} ${CMAKE_CUDA_COMPILER}
+    ${PROJECT_SOURCE_DIR}/include ${YOKE_CCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+  add_script_test(rig.selftest vrig/selftest/run)
+
+  if(YOKE_TEST_HARDWARE)
+    add_source_tests(gpu tests_cuda SOURCES ${portable})
+    add_source_tests(gpu.mixed tests_mixed SOURCES ${portable})
+    add_test(NAME gpu.past_2_32 COMMAND tests_cuda --no-skip "--test-case=whole jobs*")
+    add_script_test(gpu.examples programs/examples ${examples}/cuda)
+    add_script_test(gpu.training programs/training accuracy ${examples}/cuda/train)
   endif()
 endif()

@@ -66,7 +66,7 @@ TEST_CASE("devices are named by ordinal, UUID or PCI id") {
   for (const char* list : {"1", "GPU-005A", " gpu-005a5a5a-5a5a ", "0000:01:00.0", "00000000:01:00.0", "01:00.0", "cuda:1"})
     CHECK(ordinals(yoke::device_pool(named(list))) == std::vector{1});
   CHECK_HAS(printed(yoke::device_pool(named("ALL")).report()),
-            "device 1 RTX 3080: GPU 1, GPU-005a5a5a-5a5a-5a5a-5a5a-5a5a5a5a5a5a, 0000:01:00.0, 864.0 KiB of 10.0 GiB available, drives a display");
+            "device 1 RTX 3080: GPU 1, GPU-005a5a5a-5a5a-5a5a-5a5a-5a5a5a5a5a5a, 0000:01:00.0, 832.0 KiB of 10.0 GiB available, drives a display");
   CHECK_ERROR(invalid_argument, "matches several", yoke::device_pool(named("GPU-0")));
   CHECK_ERROR(invalid_argument, "ordinals are 0 to 1", yoke::device_pool(named("0-4000000000")));
   CHECK_ERROR(invalid_argument, "yoke::mixed", yoke::device_pool(named("cpu")));

@@ -69,8 +69,8 @@ TEST_CASE("a link that hangs is given up at the deadline") {
     yoke::device_pool pool(impatient());
     CHECK_ERROR(device_error, "YOKE_P2P=0 in the environment, or use yoke::host_staged_reducer", all_reduced(pool));
     CHECK_ERROR(device_error, "did not end within", pool.wait());
-    CHECK_ERROR(device_error, "did not end within", direct_pool(impatient()));
   }
+  if (on_rig("3xt4 p2p=hang")) CHECK_ERROR(device_error, "did not end within", direct_pool(impatient()));
   if (on_rig("2xt4")) {
     yoke::device_pool pool(impatient());
     CHECK(all_reduced(pool) == 2);

@@ -23,15 +23,15 @@ public:
   rank_combiner(core& pool, std::size_t element_bytes, folder fold) : pool_(pool), element_bytes_(element_bytes), fold_(std::move(fold)) {}
 
   /// Only ranks that `give` are read. Returns whether any did.
-  bool combine(const communicator& ranks, std::span<std::byte> buffer, bool gives) {
+  bool combine(const communicator& ranks, std::span<std::byte> values, bool gives) {
     if (ranks.size() == 1) return gives;
     const partition givers(ranks.gather(std::size_t{gives}));
-    const std::size_t n = buffer.size() / element_bytes_, most = std::max<std::size_t>((64 << 20) / element_bytes_, 1);
+    const std::size_t n = values.size() / element_bytes_, most = std::max<std::size_t>((64 << 20) / element_bytes_, 1);
     for (std::size_t at = 0; at < n && givers.total() > 0; at += most) {
       const std::size_t count = std::min(most, n - at);
       const partition slices = partition(solve(std::vector(ranks.size(), lane{.cap = count}), count)) * element_bytes_;
       const std::size_t own = slices.counts()[ranks.rank()];
-      std::byte* const data = &buffer[at * element_bytes_];
+      std::byte* const data = &values[at * element_bytes_];
       std::vector<std::byte> rows(own * givers.total());
       ranks.transpose(data, slices * gives, rows.data(), givers * own);
       if (!thrown) thrown = quorum::attempt([&] { fold(rows, givers.total(), data + slices.offset(ranks.rank())); });

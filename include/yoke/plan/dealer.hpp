@@ -135,7 +135,7 @@ YOKE_INLINE double dealer::timed_scale() const {
 YOKE_INLINE double dealer::size_for(const seat& me, double share, double left) const {
   const double whole_share = static_cast<double>(items_) * share;
   // With a watchdog, nothing may be assumed of what an item costs.
-  if (me.last_taken == 0) return me.is.longest < no_watchdog ? 1 : whole_share / 1024;
+  if (me.last_taken == 0) return me.is.longest < no_watchdog ? 1 : whole_share / (uneven_ ? 8192 : 1024);
   double size = me.last_taken * me.growth;
   if (me.growth == 1) {
     size = uneven_ ? std::min(whole_share / 128, me.rate * me.busy / 16) : whole_share / 16;

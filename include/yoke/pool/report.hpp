@@ -56,6 +56,9 @@ inline std::string percent_text(double fraction) { return decimal(100 * fraction
 
 std::string work_text(const work_report& work, const std::vector<device_info>& devices);
 
+/// Pairs that are alike share a line.
+std::string links_text(const std::vector<link_info>& links);
+
 std::string device_line(const device_info& d);
 
 std::string device_json(const device_info& d);
@@ -118,8 +121,7 @@ YOKE_INLINE std::string work_text(const work_report& work,
   return out;
 }
 
-/// Pairs that are alike share a line.
-inline std::string links_text(const std::vector<link_info>& links) {
+YOKE_INLINE std::string links_text(const std::vector<link_info>& links) {
   constexpr std::size_t most_listed = 16;
   std::string out;
   for (auto first = links.begin(); first != links.end(); ++first) {

@@ -1,0 +1,26 @@
+# A user's project, of two .cu files and a .cpp file that share a pool.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES CXX)
+
+if(WITH_CUDA)
+  enable_language(CUDA)
+endif()
+
+if(YOKE_URL)
+  include(FetchContent)
+  FetchContent_Declare(yoke GIT_REPOSITORY ${YOKE_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(yoke)
+  if(YOKE_BUILD_TESTS OR YOKE_BUILD_EXAMPLES OR YOKE_BUILD_BENCHMARKS)
+    message(FATAL_ERROR "A subproject must build nothing of its own.")
+  endif()
+else()
+  find_package(yoke 0.1 REQUIRED COMPONENTS host)
+endif()
+
+add_executable(consumer main.cpp fill.cu sum.cu)
+if(WITH_CUDA)
+  target_link_libraries(consumer PRIVATE yoke::yoke)
+else()
+  set_source_files_properties(fill.cu sum.cu PROPERTIES LANGUAGE CXX)
+  target_link_libraries(consumer PRIVATE yoke::host)
+endif()
