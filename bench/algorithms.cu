@@ -21,20 +21,27 @@ struct is_low {
 };
 
 struct smooth {
-  __host__ __device__ float operator()(yoke::neighbours<float> x) const { return x[-1] + x[0] + x[1]; }
+  __host__ __device__ float operator()(yoke::neighbours<float> x) const {
+    return x[-1] + x[0] + x[1];
+  }
 };
 
 struct smooth_at {
   const float* in;
   float* out;
-  __device__ void operator()(std::size_t i) const { out[i] = smooth{}(yoke::neighbours<float>(in + i + 1, i)); }
+  __device__ void operator()(std::size_t i) const {
+    out[i] = smooth{}(yoke::neighbours<float>(in + i + 1, i));
+  }
 };
 
 void scramble(card& c, std::size_t n) {
-  check(cub::DeviceTransform::Transform(thrust::counting_iterator<std::size_t>(0), c.in, n, scrambled{}, c.stream));
+  check(cub::DeviceTransform::Transform(thrust::counting_iterator<std::size_t>(0), c.in, n,
+                                        scrambled{}, c.stream));
 }
 
-void transform_by_hand(card& c, std::size_t n) { check(cub::DeviceTransform::Transform(c.in, c.out, static_cast<int>(n), axpb{}, c.stream)); }
+void transform_by_hand(card& c, std::size_t n) {
+  check(cub::DeviceTransform::Transform(c.in, c.out, static_cast<int>(n), axpb{}, c.stream));
+}
 
 /// A pool and two vectors of one length.
 struct resident_data {
@@ -42,7 +49,8 @@ struct resident_data {
   yoke::sharded_vector<float> x, y;
 
   explicit resident_data(std::size_t n, const char* devices = "")
-      : pool({.devices = devices, .memory_limit = on_rig() ? std::size_t{256} << 20 : 0}), x(pool, 0), y(pool, 0) {
+      : pool({.devices = devices, .memory_limit = on_rig() ? std::size_t{256} << 20 : 0}),
+        x(pool, 0), y(pool, 0) {
     static_cast<void>(pool.links());
     unpaced([&] {
       x = {pool, n};
@@ -77,10 +85,12 @@ struct resident_data {
 };
 
 std::size_t by_traffic(double bytes_per_item) {
-  return large([=](const yoke::device_info& d) { return d.memory_bandwidth / bytes_per_item; }, 0.3);
+  return large([=](const yoke::device_info& d) { return d.memory_bandwidth / bytes_per_item; },
+               0.3);
 }
 
-double of_ideal(stopwatch& time, double bytes_per_item, const kernel& solo, const std::function<void(resident_data&)>& call) {
+double of_ideal(stopwatch& time, double bytes_per_item, const kernel& solo,
+                const std::function<void(resident_data&)>& call) {
   const std::size_t n = by_traffic(bytes_per_item);
   const double ideal = by_hand(time, n + 2, scramble).ideal(solo, n);
   resident_data d(n);
@@ -88,33 +98,50 @@ double of_ideal(stopwatch& time, double bytes_per_item, const kernel& solo, cons
 }
 
 SCENARIO(algorithm, transform) {
-  figures["of_ideal"] = of_ideal(time, 8, transform_by_hand, [](resident_data& d) { yoke::transform(d.pool, d.x, d.y, axpb{}); });
+  figures["of_ideal"] = of_ideal(time, 8, transform_by_hand, [](resident_data& d) {
+    yoke::transform(d.pool, d.x, d.y, axpb{});
+  });
 }
 
 SCENARIO(algorithm, max_element) {
   const auto solo = [](card& c, std::size_t n) {
-    check(cub::DeviceReduce::ArgMax(c.temp, c.temp_bytes, c.in, c.out, reinterpret_cast<std::int64_t*>(c.result), static_cast<std::int64_t>(n), c.stream));
+    check(cub::DeviceReduce::ArgMax(c.temp, c.temp_bytes, c.in, c.out,
+                                    reinterpret_cast<std::int64_t*>(c.result),
+                                    static_cast<std::int64_t>(n), c.stream));
   };
-  figures["of_ideal"] = of_ideal(time, 4, solo, [](resident_data& d) { benchmark::DoNotOptimize(yoke::max_element(d.pool, d.x)); });
+  figures["of_ideal"] = of_ideal(time, 4, solo, [](resident_data& d) {
+    benchmark::DoNotOptimize(yoke::max_element(d.pool, d.x));
+  });
 }
 
 SCENARIO(algorithm, histogram) {
   const auto solo = [](card& c, std::size_t n) {
-    check(cub::DeviceHistogram::HistogramEven(c.temp, c.temp_bytes, c.in, reinterpret_cast<unsigned*>(c.result), 65, 0.0F, 1.0F, static_cast<int>(n), c.stream));
+    check(cub::DeviceHistogram::HistogramEven(c.temp, c.temp_bytes, c.in,
+                                              reinterpret_cast<unsigned*>(c.result), 65, 0.0F, 1.0F,
+                                              static_cast<int>(n), c.stream));
   };
-  figures["of_ideal"] = of_ideal(time, 4, solo, [](resident_data& d) { benchmark::DoNotOptimize(yoke::histogram_even(d.pool, d.x, 64, 0.0F, 1.0F)); });
+  figures["of_ideal"] = of_ideal(time, 4, solo, [](resident_data& d) {
+    benchmark::DoNotOptimize(yoke::histogram_even(d.pool, d.x, 64, 0.0F, 1.0F));
+  });
 }
 
 SCENARIO(algorithm, copy_if) {
   const auto solo = [](card& c, std::size_t n) {
-    check(cub::DeviceSelect::If(c.temp, c.temp_bytes, c.in, c.out, reinterpret_cast<int*>(c.result), static_cast<std::int64_t>(n), is_low{}, c.stream));
+    check(cub::DeviceSelect::If(c.temp, c.temp_bytes, c.in, c.out, reinterpret_cast<int*>(c.result),
+                                static_cast<std::int64_t>(n), is_low{}, c.stream));
   };
-  figures["of_ideal"] = of_ideal(time, 6, solo, [](resident_data& d) { benchmark::DoNotOptimize(yoke::copy_if(d.pool, d.x, is_low{}).size()); });
+  figures["of_ideal"] = of_ideal(time, 6, solo, [](resident_data& d) {
+    benchmark::DoNotOptimize(yoke::copy_if(d.pool, d.x, is_low{}).size());
+  });
 }
 
 SCENARIO(algorithm, stencil) {
-  const auto solo = [](card& c, std::size_t n) { check(cub::DeviceFor::Bulk(n, smooth_at{c.in, c.out}, c.stream)); };
-  figures["of_ideal"] = of_ideal(time, 16, solo, [](resident_data& d) { yoke::stencil(d.pool, d.x, d.y, 1, yoke::edges::periodic, smooth{}); });
+  const auto solo = [](card& c, std::size_t n) {
+    check(cub::DeviceFor::Bulk(n, smooth_at{c.in, c.out}, c.stream));
+  };
+  figures["of_ideal"] = of_ideal(time, 16, solo, [](resident_data& d) {
+    yoke::stencil(d.pool, d.x, d.y, 1, yoke::edges::periodic, smooth{});
+  });
 }
 
 SCENARIO(algorithm, scan) {
@@ -122,29 +149,37 @@ SCENARIO(algorithm, scan) {
     sum_by_hand(c, n);
     transform_by_hand(c, n);
   };
-  figures["of_bound"] = of_ideal(time, 12, twice_and_once, [](resident_data& d) { yoke::inclusive_scan(d.pool, d.x, d.y); });
+  figures["of_bound"] = of_ideal(time, 12, twice_and_once,
+                                 [](resident_data& d) { yoke::inclusive_scan(d.pool, d.x, d.y); });
 
   const std::size_t n = by_traffic(24);
   by_hand hand(time, n);
   std::vector<double> first(hand.cards.size());
   first[0] = 1;
-  const auto scan = [](card& c, std::size_t items) { check(cub::DeviceScan::InclusiveSum(c.temp, c.temp_bytes, c.in, c.out, static_cast<int>(items), c.stream)); };
+  const auto scan = [](card& c, std::size_t items) {
+    check(cub::DeviceScan::InclusiveSum(c.temp, c.temp_bytes, c.in, c.out, static_cast<int>(items),
+                                        c.stream));
+  };
   hand.run(scan, n, first);
   resident_data d(n, "0");
-  figures["one_device_over_cub"] = d.warm(time, [&] { yoke::inclusive_scan(d.pool, d.x, d.y); }) / hand.run(scan, n, first);
+  figures["one_device_over_cub"] =
+      d.warm(time, [&] { yoke::inclusive_scan(d.pool, d.x, d.y); }) / hand.run(scan, n, first);
 }
 
 SCENARIO(algorithm, reproducible_sum) {
   resident_data d(by_traffic(4));
   const double plain = d.warm(time, [&] { benchmark::DoNotOptimize(yoke::reduce(d.pool, d.x)); });
-  figures["float_over_reduce"] = d.warm(time, [&] { benchmark::DoNotOptimize(yoke::reproducible_sum(d.pool, d.x)); }) / plain;
+  figures["float_over_reduce"] =
+      d.warm(time, [&] { benchmark::DoNotOptimize(yoke::reproducible_sum(d.pool, d.x)); }) / plain;
   std::vector<std::size_t> halves = d.x.partition().counts();
   for (std::size_t& count : halves)
     count /= 2;
   yoke::sharded_vector<double> wide(d.pool, yoke::partition(halves));
   yoke::tabulate(d.pool, wide, scrambled{});
-  figures["double_over_reduce"] = d.warm(time, [&] { benchmark::DoNotOptimize(yoke::reproducible_sum(d.pool, wide)); }, false) /
-                                  d.warm(time, [&] { benchmark::DoNotOptimize(yoke::reduce(d.pool, wide)); }, false);
+  figures["double_over_reduce"] =
+      d.warm(
+          time, [&] { benchmark::DoNotOptimize(yoke::reproducible_sum(d.pool, wide)); }, false) /
+      d.warm(time, [&] { benchmark::DoNotOptimize(yoke::reduce(d.pool, wide)); }, false);
 }
 
 double time_sort(stopwatch& time, resident_data& d) {
@@ -160,14 +195,20 @@ double time_sort(stopwatch& time, resident_data& d) {
 SCENARIO(algorithm, sort) {
   const std::size_t n = large([](auto&) { return 4e9; }, 1.0);
   by_hand hand(time, n, scramble);
-  const double local = hand.ideal([](card& c, std::size_t items) {
-    check(cub::DeviceRadixSort::SortKeys(c.temp, c.temp_bytes, c.in, c.out, items, 0, 32, c.stream));
-  }, n);
+  const double local = hand.ideal(
+      [](card& c, std::size_t items) {
+        check(cub::DeviceRadixSort::SortKeys(c.temp, c.temp_bytes, c.in, c.out, items, 0, 32,
+                                             c.stream));
+      },
+      n);
   float* pinned = nullptr;
   check(cudaHostAlloc(&pinned, n * sizeof(float), cudaHostAllocPortable));
-  const std::vector<double> links = hand.solo_rates([&](card& c, std::size_t items) {
-    check(cudaMemcpyAsync(c.out, pinned, items * sizeof(float), cudaMemcpyHostToDevice, c.stream));
-  }, n / 4);
+  const std::vector<double> links = hand.solo_rates(
+      [&](card& c, std::size_t items) {
+        check(cudaMemcpyAsync(c.out, pinned, items * sizeof(float), cudaMemcpyHostToDevice,
+                              c.stream));
+      },
+      n / 4);
   check(cudaFreeHost(pinned));
   hand.cards.clear();
 
@@ -183,8 +224,11 @@ SCENARIO(algorithm, sort) {
 /// The time and the memory of a job, over those of a tenth of it.
 SCENARIO(algorithm, ten_times) {
   for (const bool is_large : {false, true}) {
-    const auto note = [&](const char* name, double value) { figures[name] = is_large ? value / figures[name] : value; };
-    resident_data d(by_traffic(12) / (is_large ? 1 : 10)), keys(large([](auto&) { return 4e9; }, 1.0) / (is_large ? 1 : 10));
+    const auto note = [&](const char* name, double value) {
+      figures[name] = is_large ? value / figures[name] : value;
+    };
+    resident_data d(by_traffic(12) / (is_large ? 1 : 10)),
+        keys(large([](auto&) { return 4e9; }, 1.0) / (is_large ? 1 : 10));
     note("scan_time", d.warm(time, [&] { yoke::inclusive_scan(d.pool, d.x, d.y); }, false));
     const auto allocated = [] {
       std::size_t free = 0, total = 0;

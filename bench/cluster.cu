@@ -20,12 +20,18 @@ SCENARIO(cluster, fp32) {
   const kernel work = arithmetic_by_hand(arithmetic::cost::even);
   by_hand hand(time, 1);
   const std::vector<double> rates = hand.solo_rates(work, own);
-  const double ideal = static_cast<double>(n) / over_ranks(std::reduce(rates.begin(), rates.end()), MPI_SUM);
-  figures["equal_by_rank"] = ideal / over_ranks(hand.run(work, n / cluster.ranks(), rates), MPI_MAX);
+  const double ideal =
+      static_cast<double>(n) / over_ranks(std::reduce(rates.begin(), rates.end()), MPI_SUM);
+  figures["equal_by_rank"] =
+      ideal / over_ranks(hand.run(work, n / cluster.ranks(), rates), MPI_MAX);
   for (const char* name : {"first_call", "second_call", "third_call"})
-    figures[name] = ideal / over_ranks(time([&] {
-      benchmark::DoNotOptimize(yoke::transform_reduce(cluster, yoke::indices(n), arithmetic{arithmetic::cost::even, n}, 0.0F, std::plus{}));
-    }), MPI_MAX);
+    figures[name] =
+        ideal / over_ranks(time([&] {
+                             benchmark::DoNotOptimize(yoke::transform_reduce(
+                                 cluster, yoke::indices(n), arithmetic{arithmetic::cost::even, n},
+                                 0.0F, std::plus{}));
+                           }),
+                           MPI_MAX);
 }
 
 } // namespace bench

@@ -19,7 +19,7 @@ double time_all_reduce(stopwatch& time, yoke::pool_base& pool, std::size_t n, in
 yoke::pool_options staging_only() { return {.memory_limit = on_rig() ? std::size_t{16} << 20 : 0}; }
 
 SCENARIO(collective, large_buffer) {
-  const std::size_t n = on_rig() ? 1 << 16 : 1 << 26;
+  const std::size_t n = on_rig() ? 1 << 15 : 1 << 26;
   yoke::device_pool pool(staging_only());
   const double ours = time_all_reduce(time, pool, n, 1);
   yoke::device_pool<yoke::equal_split, yoke::nccl_reducer> ring(staging_only());
@@ -29,17 +29,27 @@ SCENARIO(collective, large_buffer) {
 /// Over the time of gathering to the host, adding there and copying back.
 SCENARIO(collective, small_buffer) {
   yoke::device_pool pool(staging_only());
-  for (const std::size_t n : on_rig() ? std::vector<std::size_t>{4, 64, 1024} : std::vector<std::size_t>{4, 4096, 65536}) {
-    const double ours = time_all_reduce(time, pool, n, 31);
+  for (const std::size_t n : on_rig() ? std::vector<std::size_t>{4, 64, 1024}
+                                      : std::vector<std::size_t>{4, 4096, 65536}) {
+    const double ours = time_all_reduce(time, pool, n, n < 1000 ? 51 : 9);
     by_hand hand(time, n);
     float* rows = nullptr;
     check(cudaHostAlloc(&rows, hand.cards.size() * n * sizeof(float), cudaHostAllocPortable));
     std::vector<double> all(hand.cards.size(), 1.0);
-    const double gathered = time.median(31, [&] {
-      hand.run([&](card& c, std::size_t) { check(cudaMemcpyAsync(rows + c.ordinal * n, c.in, n * sizeof(float), cudaMemcpyDefault, c.stream)); }, n, all);
+    const double gathered = time.median(n < 1000 ? 51 : 9, [&] {
+      hand.run(
+          [&](card& c, std::size_t) {
+            check(cudaMemcpyAsync(rows + c.ordinal * n, c.in, n * sizeof(float), cudaMemcpyDefault,
+                                  c.stream));
+          },
+          n, all);
       for (std::size_t i = n; i < all.size() * n; ++i)
         rows[i % n] += rows[i];
-      hand.run([&](card& c, std::size_t) { check(cudaMemcpyAsync(c.in, rows, n * sizeof(float), cudaMemcpyDefault, c.stream)); }, n, all);
+      hand.run(
+          [&](card& c, std::size_t) {
+            check(cudaMemcpyAsync(c.in, rows, n * sizeof(float), cudaMemcpyDefault, c.stream));
+          },
+          n, all);
     });
     check(cudaFreeHost(rows));
     figures["at_" + std::to_string(n) + "_floats"] = ours / gathered;
@@ -56,11 +66,14 @@ SCENARIO(one_device, over_cub) {
   yoke::device_pool pool({.devices = "0"});
   yoke::sharded_vector<float> x(pool, n), y(pool, n), tiny(pool, 1);
   card c(0, n);
-  const auto pinned = std::shared_ptr<float>([&] {
-    float* data = nullptr;
-    check(cudaMallocHost(&data, n * sizeof(float)));
-    return data;
-  }(), cudaFreeHost);
+  const auto pinned = std::shared_ptr<float>(
+      [&] {
+        float* data = nullptr;
+        check(cudaMallocHost(&data, n * sizeof(float)));
+        return data;
+      }(),
+      cudaFreeHost);
+  if (on_rig()) vrig_set("unpaced");
   const auto cost = [&](const std::function<void()>& call) {
     call();
     if (!on_rig()) return time.median(21, call);
@@ -73,20 +86,26 @@ SCENARIO(one_device, over_cub) {
     check(cudaMemcpyAsync(pinned.get(), c.result, sizeof(float), cudaMemcpyDefault, c.stream));
     check(cudaStreamSynchronize(c.stream));
   };
-  figures["reduce"] = cost([&] { benchmark::DoNotOptimize(yoke::reduce(pool, x)); }) / cost([&] { bare_sum(n); });
+  figures["reduce"] =
+      cost([&] { benchmark::DoNotOptimize(yoke::reduce(pool, x)); }) / cost([&] { bare_sum(n); });
   figures["transform"] = cost([&] {
-    yoke::transform(pool, x, y, plus_one{});
-    pool.wait();
-  }) / cost([&] {
-    check(cub::DeviceTransform::Transform(c.in, c.out, static_cast<int>(n), plus_one{}, c.stream));
-    check(cudaStreamSynchronize(c.stream));
-  });
+                           yoke::transform(pool, x, y, plus_one{});
+                           pool.wait();
+                         }) /
+                         cost([&] {
+                           check(cub::DeviceTransform::Transform(c.in, c.out, static_cast<int>(n),
+                                                                 plus_one{}, c.stream));
+                           check(cudaStreamSynchronize(c.stream));
+                         });
   if (on_rig()) return; // The rest depends on the host's true speed.
 
-  figures["added_microseconds"] = 1e6 * (time.median(1001, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, tiny)); }) - time.median(1001, [&] { bare_sum(1); }));
+  figures["added_microseconds"] = 1e6 * (time.median(1001, [&] {
+                                    benchmark::DoNotOptimize(yoke::reduce(pool, tiny));
+                                  }) - time.median(1001, [&] { bare_sum(1); }));
   const std::vector<float> pageable(n);
-  figures["streaming_of_pinned"] = cost([&] { check(cudaMemcpy(c.in, pinned.get(), n * sizeof(float), cudaMemcpyDefault)); }) /
-                                   cost([&] { benchmark::DoNotOptimize(yoke::reduce(pool, pageable)); });
+  figures["streaming_of_pinned"] =
+      cost([&] { check(cudaMemcpy(c.in, pinned.get(), n * sizeof(float), cudaMemcpyDefault)); }) /
+      cost([&] { benchmark::DoNotOptimize(yoke::reduce(pool, pageable)); });
 }
 
 } // namespace bench

@@ -34,7 +34,8 @@ std::size_t large(Rate rate, double rig_seconds = 0.4) {
   double sum = 0;
   for (const yoke::device_info& d : yoke::list_devices())
     sum += rate(d);
-  return static_cast<std::size_t>(on_rig() ? sum / slowdown() * rig_seconds : std::min(sum * rig_seconds / 20, 0x1p28));
+  return static_cast<std::size_t>(on_rig() ? sum / slowdown() * rig_seconds
+                                           : std::min(sum * rig_seconds / 20, 0x1p28));
 }
 
 /// Set-up and data movement that are not being measured need not take their modelled time.
@@ -58,14 +59,17 @@ public:
   stopwatch(const stopwatch&) = delete;
   stopwatch& operator=(const stopwatch&) = delete;
   ~stopwatch() {
-    if (on_rig()) state_.counters["overrun"] = overrun_ / total_ / static_cast<double>(yoke::list_devices().size());
+    if (on_rig())
+      state_.counters["overrun"] =
+          overrun_ / total_ / static_cast<double>(yoke::list_devices().size());
   }
 
   double operator()(const std::function<void()>& work) {
     const double behind = on_rig() ? vrig_count(-1, "overrun_seconds") : 0;
     const auto start = std::chrono::steady_clock::now();
     work();
-    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    const double seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     total_ += seconds;
     overrun_ += on_rig() ? vrig_count(-1, "overrun_seconds") - behind : 0;
     return seconds;
@@ -153,7 +157,8 @@ public:
     return time_([&] {
       for (std::size_t i = 0; i < cards.size(); ++i) {
         check(cudaSetDevice(cards[i].ordinal));
-        if (weights[i] > 0) work(cards[i], static_cast<std::size_t>(static_cast<double>(n) * weights[i] / sum));
+        if (weights[i] > 0)
+          work(cards[i], static_cast<std::size_t>(static_cast<double>(n) * weights[i] / sum));
       }
       for (card& c : cards)
         check(cudaStreamSynchronize(c.stream));
@@ -169,9 +174,11 @@ public:
       for (std::size_t i = 0; i < cards.size(); ++i) {
         std::vector<double> only(cards.size());
         only[i] = 1;
-        const auto share = static_cast<std::size_t>(static_cast<double>(items) * guess[i] / std::reduce(guess.begin(), guess.end()));
+        const auto share = static_cast<std::size_t>(static_cast<double>(items) * guess[i] /
+                                                    std::reduce(guess.begin(), guess.end()));
         const double seconds = run(work, share, only);
-        if (items > n / 64) rates[i] = static_cast<double>(share) / seconds; // The first loads the kernels.
+        if (items > n / 64)
+          rates[i] = static_cast<double>(share) / seconds; // The first loads the kernels.
       }
     }
     return rates;
@@ -194,11 +201,16 @@ struct arithmetic {
   std::size_t items = 1;
 
   __host__ __device__ float operator()(std::size_t i) const {
-    const float place = static_cast<float>(i) / static_cast<float>(items), far = shape == cost::falling ? 1 - place : place;
+    const float place = static_cast<float>(i) / static_cast<float>(items),
+                far = shape == cost::falling ? 1 - place : place;
     int rounds = 16;
-    if (shape == cost::rising || shape == cost::falling) rounds = 1 + static_cast<int>(48 * far * far);
+    if (shape == cost::rising || shape == cost::falling)
+      rounds = 1 + static_cast<int>(48 * far * far);
     if (shape == cost::hot) rounds = place > 0.6F && place < 0.7F ? 128 : 4;
     float x = place;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
     for (int round = 0; round < rounds; ++round)
       for (int k = 0; k < 32; ++k)
         x = x * 0.999F + 0.25F;
@@ -210,28 +222,33 @@ inline double arithmetic_rate(const yoke::device_info& d) { return d.flops / 2 /
 
 inline kernel arithmetic_by_hand(arithmetic::cost shape) {
   return [shape](card& c, std::size_t n) {
-    check(cub::DeviceReduce::TransformReduce(c.temp, c.temp_bytes, thrust::counting_iterator<std::size_t>(0), c.result, static_cast<int>(n),
-                                             cuda::std::plus<>{}, arithmetic{shape, n}, 0.0F, c.stream));
+    check(cub::DeviceReduce::TransformReduce(
+        c.temp, c.temp_bytes, thrust::counting_iterator<std::size_t>(0), c.result,
+        static_cast<int>(n), cuda::std::plus<>{}, arithmetic{shape, n}, 0.0F, c.stream));
   };
 }
 
 inline void sum_by_hand(card& c, std::size_t n) {
-  check(cub::DeviceReduce::Sum(c.temp, c.temp_bytes, c.in, c.result, static_cast<int>(n), c.stream));
+  check(
+      cub::DeviceReduce::Sum(c.temp, c.temp_bytes, c.in, c.result, static_cast<int>(n), c.stream));
 }
 
 /// Registers a scenario, which times itself and reports through counters.
 inline int scenario(const char* name, void (*body)(benchmark::UserCounters&, stopwatch&)) {
-  benchmark::RegisterBenchmark(name, [body](benchmark::State& state) {
-    stopwatch time(state);
-    for (auto _ : state)
-      body(state.counters, time);
-  })->Iterations(1)->Unit(benchmark::kSecond);
+  benchmark::RegisterBenchmark(name,
+                               [body](benchmark::State& state) {
+                                 stopwatch time(state);
+                                 for (auto _ : state)
+                                   body(state.counters, time);
+                               })
+      ->Iterations(1)
+      ->Unit(benchmark::kSecond);
   return 0;
 }
 
-#define SCENARIO(group, name) \
-  void name(benchmark::UserCounters& figures, stopwatch& time); \
-  const int name##_is_registered = scenario(#group "/" #name, name); \
+#define SCENARIO(group, name)                                                                      \
+  void name(benchmark::UserCounters& figures, stopwatch& time);                                    \
+  const int name##_is_registered = scenario(#group "/" #name, name);                               \
   void name(benchmark::UserCounters& figures, stopwatch& time)
 
 } // namespace bench

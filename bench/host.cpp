@@ -15,7 +15,8 @@ namespace {
 template <class Ours, class Theirs>
 double ratio(int trials, Ours ours, Theirs theirs) {
   const auto seconds = [](auto& work) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(20)); // The other's threads stop spinning.
+    std::this_thread::sleep_for(
+        std::chrono::milliseconds(20)); // The other's threads stop spinning.
     const auto start = std::chrono::steady_clock::now();
     work();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -33,7 +34,8 @@ void planning(benchmark::State& state) {
   std::vector<yoke::timing> timings;
   const yoke::workload work{std::size_t{1} << state.range(1)};
   for (std::size_t i = 0; i < static_cast<std::size_t>(state.range(0)); ++i) {
-    devices.push_back({.uuid = "GPU-8f3a1c52-0b7e-4d19-a6c4-" + std::to_string(100'000'000'000 + i), .latency = 1e-5});
+    devices.push_back({.uuid = "GPU-8f3a1c52-0b7e-4d19-a6c4-" + std::to_string(100'000'000'000 + i),
+                       .latency = 1e-5});
     timings.push_back({i, work.items / 8, 1 + static_cast<double>(i % 97) / 50});
   }
   yoke::throughput_weighted policy;
@@ -91,8 +93,10 @@ void empty_run(benchmark::State& state) {
   };
   const auto nothing = [](yoke::shard&) {};
   for ([[maybe_unused]] auto iteration : state) {
-    state.counters["planned_over_condvar"] = ratio(21, many([&] { planned.run({2}, nothing); }), many([&] { bare.go(); }));
-    state.counters["resident_over_condvar"] = ratio(21, many([&] { pool.run(both, nothing); }), many([&] { bare.go(); }));
+    state.counters["planned_over_condvar"] =
+        ratio(21, many([&] { planned.run({2}, nothing); }), many([&] { bare.go(); }));
+    state.counters["resident_over_condvar"] =
+        ratio(21, many([&] { pool.run(both, nothing); }), many([&] { bare.go(); }));
   }
 }
 
@@ -114,13 +118,20 @@ void over_openmp(benchmark::State& state) {
     benchmark::DoNotOptimize(sum);
   };
   for ([[maybe_unused]] auto iteration : state) {
-    state.counters["transform"] = ratio(31, [&] { yoke::transform(pool, in, out, [](float v) { return 2 * v + 1; }); }, transform_loop);
-    state.counters["reduce"] = ratio(31, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, in)); }, reduce_loop);
+    state.counters["transform"] = ratio(
+        31, [&] { yoke::transform(pool, in, out, [](float v) { return 2 * v + 1; }); },
+        transform_loop);
+    state.counters["reduce"] =
+        ratio(31, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, in)); }, reduce_loop);
   }
 }
 
 } // namespace
 
-BENCHMARK(planning)->ArgNames({"devices", "log2_items"})->ArgsProduct({{8}, {10, 30, 50}})->ArgsProduct({{128, 1024, 8192}, {30}})->Unit(benchmark::kMicrosecond);
+BENCHMARK(planning)
+    ->ArgNames({"devices", "log2_items"})
+    ->ArgsProduct({{8}, {10, 30, 50}})
+    ->ArgsProduct({{128, 1024, 8192}, {30}})
+    ->Unit(benchmark::kMicrosecond);
 BENCHMARK(empty_run)->Iterations(1);
 BENCHMARK(over_openmp)->Iterations(1);

@@ -9,7 +9,8 @@ SCENARIO(mixed, cpu_beside_gpu) {
   for (std::size_t n = 1; n <= (on_rig() ? 1U << 12 : 1U << 28); n *= 16) {
     const auto warm_time = [&](yoke::pool_base& pool) {
       return time.median(21, [&] {
-        benchmark::DoNotOptimize(yoke::transform_reduce(pool, yoke::indices(n), arithmetic{}, 0.0F, std::plus{}));
+        benchmark::DoNotOptimize(
+            yoke::transform_reduce(pool, yoke::indices(n), arithmetic{}, 0.0F, std::plus{}));
       });
     };
     worst = std::max(worst, warm_time(both) / warm_time(alone));

@@ -8,11 +8,13 @@ using shape = arithmetic::cost;
 yoke::pool_options lean() { return {.memory_limit = on_rig() ? std::size_t{64} << 20 : 0}; }
 
 float sum_arithmetic(yoke::pool_base& pool, const yoke::workload& work, shape cost = shape::even) {
-  return yoke::transform_reduce(pool, yoke::indices(work), arithmetic{cost, work.items}, 0.0F, std::plus{});
+  return yoke::transform_reduce(pool, yoke::indices(work), arithmetic{cost, work.items}, 0.0F,
+                                std::plus{});
 }
 
 /// Times the three rules and a search, as fractions of ideal. Returns the ideal time.
-double compare_rules(benchmark::UserCounters& figures, by_hand& hand, const kernel& work, std::size_t n) {
+double compare_rules(benchmark::UserCounters& figures, by_hand& hand, const kernel& work,
+                     std::size_t n) {
   const std::vector<double> rates = hand.solo_rates(work, n);
   const double ideal = by_hand::ideal(rates, n);
   std::vector<double> memory;
@@ -28,14 +30,16 @@ double compare_rules(benchmark::UserCounters& figures, by_hand& hand, const kern
   for (std::size_t step = 0; step < 4; ++step) {
     std::vector<double> other = weights;
     other[step / 2 % other.size()] *= step % 2 == 0 ? 1.02 : 0.98;
-    if (const double seconds = hand.run(work, n, other); seconds < best) std::tie(best, weights) = std::tie(seconds, other);
+    if (const double seconds = hand.run(work, n, other); seconds < best)
+      std::tie(best, weights) = std::tie(seconds, other);
   }
   figures["searched"] = ideal / best;
   return ideal;
 }
 
-void three_calls(benchmark::UserCounters& figures, stopwatch& time, double ideal, const std::function<void()>& call,
-                 const std::function<void()>& between = [] {}) {
+void three_calls(
+    benchmark::UserCounters& figures, stopwatch& time, double ideal,
+    const std::function<void()>& call, const std::function<void()>& between = [] {}) {
   figures["first_call"] = ideal / time(call);
   between();
   time(call);
@@ -66,17 +70,21 @@ SCENARIO(split, resident) {
   by_hand hand(time, n);
   const double ideal = compare_rules(figures, hand, sum_by_hand, n);
   hand.cards.clear();
-  load_kernels([&](yoke::pool_base& pool) { benchmark::DoNotOptimize(yoke::reduce(pool, yoke::sharded_vector<float>(pool, n))); });
+  load_kernels([&](yoke::pool_base& pool) {
+    benchmark::DoNotOptimize(yoke::reduce(pool, yoke::sharded_vector<float>(pool, n)));
+  });
   yoke::device_pool pool(lean());
   yoke::sharded_vector<float> x(pool, n);
   static_cast<void>(pool.links());
   pool.wait();
-  three_calls(figures, time, ideal, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, x)); }, [&] {
-    unpaced([&] {
-      yoke::rebalance(pool, x);
-      pool.wait();
-    });
-  });
+  three_calls(
+      figures, time, ideal, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, x)); },
+      [&] {
+        unpaced([&] {
+          yoke::rebalance(pool, x);
+          pool.wait();
+        });
+      });
 }
 
 /// From pinned memory, in chunks, with each sum beside the next copy.
@@ -85,10 +93,12 @@ kernel streamed_by_hand(const float* pinned) {
     const std::size_t chunk = n / 16 + 1;
     for (std::size_t at = 0; at < n; at += chunk) {
       const std::size_t count = std::min(chunk, n - at);
-      check(cudaMemcpyAsync(c.in + at, pinned + at, count * sizeof(float), cudaMemcpyHostToDevice, c.copies));
+      check(cudaMemcpyAsync(c.in + at, pinned + at, count * sizeof(float), cudaMemcpyHostToDevice,
+                            c.copies));
       check(cudaEventRecord(c.event, c.copies));
       check(cudaStreamWaitEvent(c.stream, c.event));
-      check(cub::DeviceReduce::Sum(c.temp, c.temp_bytes, c.in + at, c.result, static_cast<int>(count), c.stream));
+      check(cub::DeviceReduce::Sum(c.temp, c.temp_bytes, c.in + at, c.result,
+                                   static_cast<int>(count), c.stream));
     }
   };
 }
@@ -107,7 +117,9 @@ SCENARIO(split, streamed) {
   const double ideal = compare_rules(figures, hand, streamed_by_hand(pinned.get()), n);
   const std::vector<float> values(n);
   for (const std::size_t items : {std::size_t{100}, n})
-    load_kernels([&](yoke::pool_base& pool) { benchmark::DoNotOptimize(yoke::reduce(pool, std::span(values).first(items))); });
+    load_kernels([&](yoke::pool_base& pool) {
+      benchmark::DoNotOptimize(yoke::reduce(pool, std::span(values).first(items)));
+    });
   yoke::device_pool pool(lean());
   three_calls(figures, time, ideal, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, values)); });
 }
@@ -115,7 +127,9 @@ SCENARIO(split, streamed) {
 SCENARIO(adapt, uneven) {
   const std::size_t n = large(arithmetic_rate, 1.0);
   by_hand hand(time, 1);
-  for (const auto& [name, cost] : {std::pair{"rising", shape::rising}, {"falling", shape::falling}, {"hot_region", shape::hot}}) {
+  for (const auto& [name, cost] : {std::pair{"rising", shape::rising},
+                                   {"falling", shape::falling},
+                                   {"hot_region", shape::hot}}) {
     const double ideal = hand.ideal(arithmetic_by_hand(cost), n);
     const yoke::workload work{.items = n, .dynamic = true};
     load_kernels([&, cost = cost](yoke::pool_base& pool) { sum_arithmetic(pool, work, cost); });
@@ -129,7 +143,8 @@ SCENARIO(adapt, half_speed) {
   const std::size_t n = large(arithmetic_rate, 0.25);
   by_hand hand(time, 1);
   yoke::device_pool pool(lean());
-  for (const auto& [name, change] : {std::pair{"", "0:speed=1"}, {"slowed", "0:speed=0.5"}, {"restored", "0:speed=1"}}) {
+  for (const auto& [name, change] :
+       {std::pair{"", "0:speed=1"}, {"slowed", "0:speed=0.5"}, {"restored", "0:speed=1"}}) {
     vrig_set(change);
     double fifth = 0;
     for (int call = 0; call < 5; ++call)
@@ -139,18 +154,22 @@ SCENARIO(adapt, half_speed) {
 }
 
 /// The worst ratio, over sizes from 1 item up, to a pool of the best device alone.
-SCENARIO(adapt, any_size) {
+SCENARIO(sizes, any_size) {
   const std::vector<yoke::device_info> devices = yoke::list_devices();
   yoke::device_pool pool(lean());
-  yoke::device_pool alone({.devices = std::to_string(std::ranges::max(devices, {}, &yoke::device_info::flops).ordinal), .memory_limit = lean().memory_limit});
+  yoke::device_pool alone(
+      {.devices = std::to_string(std::ranges::max(devices, {}, &yoke::device_info::flops).ordinal),
+       .memory_limit = lean().memory_limit});
   double worst = 0;
-  for (std::size_t n = 1; n < large(arithmetic_rate, 0.05); n *= 4) {
+  for (std::size_t n = 1; n < large(arithmetic_rate, 0.2); n *= 4) {
     for (int call = 0; call < 6; ++call)
       sum_arithmetic(pool, {n});
     std::vector<double> ratios; // In pairs, so that the host's noise falls on both alike.
-    for (int pair = 0; pair < (n < 1000 ? 101 : 9); ++pair)
-      ratios.push_back(time([&] { sum_arithmetic(pool, {n}); }) / time([&] { sum_arithmetic(alone, {n}); }));
+    for (int pair = 0; pair < (n < 100 ? 31 : 5); ++pair)
+      ratios.push_back(time([&] { sum_arithmetic(pool, {n}); }) /
+                       time([&] { sum_arithmetic(alone, {n}); }));
     std::ranges::sort(ratios);
+    if (ratios[ratios.size() / 2] > worst) figures["at_items"] = static_cast<double>(n);
     worst = std::max(worst, ratios[ratios.size() / 2]);
   }
   figures["worst_ratio"] = worst;
@@ -176,17 +195,22 @@ SCENARIO(adapt, multi_pass) {
 
 SCENARIO(adapt, ten_budgets) {
   const std::size_t devices = yoke::list_devices().size();
-  const std::size_t budget = on_rig() ? 96 << 10 : 256 << 20, n = 10 * devices * budget / sizeof(float);
-  const std::size_t probe = large([](auto&) { return 16e9 / 4; }, 0.3);
+  if (on_rig()) vrig_set("scale=20000"); // Links are the bound, so the rig keeps up.
+  const std::size_t budget = on_rig() ? 96 << 10 : 256 << 20,
+                    n = 10 * devices * budget / sizeof(float);
+  const std::size_t probe = n / 4;
   const auto pinned = pinned_zeros(probe);
   const auto copy = [&](card& c, std::size_t items) {
-    check(cudaMemcpyAsync(c.in, pinned.get(), items * sizeof(float), cudaMemcpyHostToDevice, c.stream));
+    check(cudaMemcpyAsync(c.in, pinned.get(), items * sizeof(float), cudaMemcpyHostToDevice,
+                          c.stream));
   };
   const double ideal = by_hand::ideal(by_hand(time, probe).solo_rates(copy, probe), n);
   yoke::device_pool pool({.memory_limit = budget});
   const std::vector<float> values(n);
   for (int call = 0; call < 2; ++call)
-    figures["of_link_rate"] = ideal / time([&] { benchmark::DoNotOptimize(yoke::reduce(pool, values)); });
+    figures["of_link_rate"] =
+        ideal / time([&] { benchmark::DoNotOptimize(yoke::reduce(pool, values)); });
+  if (on_rig()) vrig_set(("scale=" + std::to_string(slowdown())).c_str());
 }
 
 } // namespace bench

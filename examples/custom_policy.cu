@@ -4,7 +4,8 @@
 #include <iostream>
 
 struct spare_the_display {
-  [[nodiscard]] std::vector<double> weights(std::span<const yoke::device_info> devices, const yoke::workload& /*work*/) const {
+  [[nodiscard]] std::vector<double> weights(std::span<const yoke::device_info> devices,
+                                            const yoke::workload& /*work*/) const {
     std::vector<double> weights;
     for (const yoke::device_info& device : devices)
       weights.push_back(device.display ? 0.25 : 1.0);
@@ -14,7 +15,8 @@ struct spare_the_display {
 
 int main() {
   // Neither of these needs a GPU.
-  const std::vector<yoke::device_info> machine{{.name = "desktop", .display = true}, {.name = "spare"}};
+  const std::vector<yoke::device_info> machine{{.name = "desktop", .display = true},
+                                               {.name = "spare"}};
   std::cout << "100 items: " << yoke::plan(spare_the_display{}, machine, {.items = 100}) << '\n';
   std::cout << "conformance: " << yoke::check_policy(spare_the_display{});
 

@@ -1,10 +1,12 @@
-// A reducer chooses the route for each pair of GPUs. This one trusts peer access only between twins.
+// A reducer chooses the route for each pair of GPUs. This one trusts peer access only between
+// twins.
 #include <yoke/yoke.hpp>
 
 #include <iostream>
 
 struct twins_only {
-  [[nodiscard]] yoke::route route_between(const yoke::device_info& a, const yoke::device_info& b) const {
+  [[nodiscard]] yoke::route route_between(const yoke::device_info& a,
+                                          const yoke::device_info& b) const {
     return a.name == b.name ? yoke::route::automatic : yoke::route::staged;
   }
 };

@@ -26,7 +26,8 @@ int main() {
   // The program's own work, in its own streams. The pool's next work comes after it.
   for (std::size_t d = 0; d < pool.size(); ++d) {
     cudaSetDevice(handles[d].ordinal);
-    thrust::sequence(thrust::cuda::par_nosync.on(handles[d].stream), buffers[d].begin(), buffers[d].end());
+    thrust::sequence(thrust::cuda::par_nosync.on(handles[d].stream), buffers[d].begin(),
+                     buffers[d].end());
     pool.order_after(d, handles[d].stream);
   }
 
@@ -39,7 +40,8 @@ int main() {
   int last = 0;
   cudaSetDevice(handles[0].ordinal);
   pool.order_before(0, handles[0].stream);
-  cudaMemcpyAsync(&last, buffers[0].data().get() + 999, sizeof last, cudaMemcpyDeviceToHost, handles[0].stream);
+  cudaMemcpyAsync(&last, buffers[0].data().get() + 999, sizeof last, cudaMemcpyDeviceToHost,
+                  handles[0].stream);
   cudaStreamSynchronize(handles[0].stream);
   std::cout << "the last element is " << last << " on " << pool.size() << " devices\n";
 

@@ -18,7 +18,8 @@ inline std::string lower_case(std::string text) {
 class flags {
 public:
   /// Reads `--name value` and `--name=value`. A switch takes no value.
-  flags(int argc, char** argv, const std::set<std::string>& options, const std::set<std::string>& switches) {
+  flags(int argc, char** argv, const std::set<std::string>& options,
+        const std::set<std::string>& switches) {
     for (int i = 1; i < argc; ++i) {
       const std::string word = argv[i];
       const std::size_t equals = word.find('=');
@@ -50,12 +51,15 @@ public:
   }
 
   /// A whole number from `least` up to 2^53.
-  [[nodiscard]] std::size_t count(const std::string& name, std::size_t otherwise, std::size_t least = 1) const {
+  [[nodiscard]] std::size_t count(const std::string& name, std::size_t otherwise,
+                                  std::size_t least = 1) const {
     return has(name) ? number(name, least, false) : otherwise;
   }
 
   /// As in 4096, 300M or 1.5GiB, where K is 1024.
-  [[nodiscard]] std::size_t bytes(const std::string& name) const { return has(name) ? number(name, 0, true) : 0; }
+  [[nodiscard]] std::size_t bytes(const std::string& name) const {
+    return has(name) ? number(name, 0, true) : 0;
+  }
 
 private:
   std::map<std::string, std::string> values_;
@@ -67,14 +71,17 @@ private:
     std::string unit = end;
     const bool has_digits = unit != value;
     std::erase(unit, ' ');
-    if (const std::size_t power = std::string("kmgt").find(unit[0]); is_size && power != std::string::npos) {
+    if (const std::size_t power = std::string("kmgt").find(unit[0]);
+        is_size && power != std::string::npos) {
       amount = std::round(std::ldexp(amount, 10 * static_cast<int>(power + 1)));
       unit.erase(0, unit.starts_with(unit.substr(0, 1) + "i") ? 2 : 1);
     }
-    if (!has_digits || !(unit.empty() || (is_size && unit == "b")) || amount != std::floor(amount) ||
-        amount < static_cast<double>(least) || amount > 0x1p53)
+    if (!has_digits || !(unit.empty() || (is_size && unit == "b")) ||
+        amount != std::floor(amount) || amount < static_cast<double>(least) || amount > 0x1p53)
       throw std::invalid_argument(name + " is \"" + text(name) + "\", but must be " +
-                                  (is_size ? "a size such as 4096 or 300M" : "a whole number from " + std::to_string(least)) + ", up to 2^53.");
+                                  (is_size ? "a size such as 4096 or 300M"
+                                           : "a whole number from " + std::to_string(least)) +
+                                  ", up to 2^53.");
     return static_cast<std::size_t>(amount);
   }
 };

@@ -1,4 +1,5 @@
-// Heat spreads over an insulated plate. The grid is stored by rows, so the stencil's width is a row.
+// Heat spreads over an insulated plate. The grid is stored by rows, so the stencil's width is a
+// row.
 #include <yoke/yoke.hpp>
 
 #include <iostream>
@@ -21,7 +22,8 @@ int main() {
   yoke::tabulate(pool, now, hot_square);
   for (int step = 0; step <= 200; ++step) {
     if (step % 50 == 0)
-      std::cout << "step " << step << ": hottest " << yoke::reduce(pool, now, 0.0F, cuda::maximum<>{}) << ", total heat "
+      std::cout << "step " << step << ": hottest "
+                << yoke::reduce(pool, now, 0.0F, cuda::maximum<>{}) << ", total heat "
                 << yoke::reproducible_sum(pool, now) << '\n';
     yoke::stencil(pool, now, next, side, yoke::edges::clamped, diffuse);
     std::swap(now, next);

@@ -10,7 +10,8 @@
 
 using namespace yoke::detail; // This tool ships with the library, and formats as its report does.
 
-constexpr const char* usage = R"(Shows the devices that yoke would use, the links between them, and any imbalance.
+constexpr const char* usage =
+    R"(Shows the devices that yoke would use, the links between them, and any imbalance.
 
   --devices LIST         such as 0,2-3 (default: YOKE_DEVICES, or every usable GPU)
   --measure              measure compute and memory speed, and show the links' measured speeds
@@ -68,15 +69,19 @@ void copy_memory(yoke::shard& s, std::size_t n) {
 
 void measure(yoke::pool_base& pool, std::vector<yoke::device_info>& devices) {
   for (std::size_t i = 0; i < devices.size(); ++i) {
-    const std::size_t quads = std::min<std::size_t>(devices[i].available_memory / 2, std::size_t{2} << 30) / (2 * sizeof(quad));
-    devices[i].flops = 2.0 * chains * chain_length * rate_of(pool, i, std::size_t{1} << 32, multiply_add);
+    const std::size_t quads =
+        std::min<std::size_t>(devices[i].available_memory / 2, std::size_t{2} << 30) /
+        (2 * sizeof(quad));
+    devices[i].flops =
+        2.0 * chains * chain_length * rate_of(pool, i, std::size_t{1} << 32, multiply_add);
     devices[i].memory_bandwidth = 2.0 * sizeof(quad) * rate_of(pool, i, quads, copy_memory);
     pool.trim();
   }
 }
 
 struct by_flops {
-  [[nodiscard]] std::vector<double> weights(std::span<const yoke::device_info> devices, const yoke::workload& work) const {
+  [[nodiscard]] std::vector<double> weights(std::span<const yoke::device_info> devices,
+                                            const yoke::workload& work) const {
     std::vector<yoke::device_info> without_bandwidth(devices.begin(), devices.end());
     for (yoke::device_info& d : without_bandwidth)
       d.memory_bandwidth = 0;
@@ -140,53 +145,69 @@ void print_links(const survey& s) {
   for (std::size_t b = 0; b < n; ++b)
     std::cout << padded(text({b}), 10, true);
   for (std::size_t i = 0; i < cells.size(); ++i)
-    std::cout << (i % n == 0 ? "\n" + padded(text({i / n}), 4, true) : "") << padded(cells[i], 10, true);
+    std::cout << (i % n == 0 ? "\n" + padded(text({i / n}), 4, true) : "")
+              << padded(cells[i], 10, true);
   std::cout << '\n' << links_text(s.links);
   for (const yoke::link_info& l : s.links)
-    if (s.is_measured && l.bandwidth > 0) std::cout << text({"measured: ", l.a, "-", l.b, " ", rate_text(l.bandwidth, "B/s"), "\n"});
+    if (s.is_measured && l.bandwidth > 0)
+      std::cout << text({"measured: ", l.a, "-", l.b, " ", rate_text(l.bandwidth, "B/s"), "\n"});
 }
 
 void print_text(const survey& s) {
   for (std::size_t i = 0; i < s.devices.size(); ++i) {
     const yoke::device_info& d = s.devices[i];
     std::cout << text({"device ", i, ": ", d.name, d.display ? " (drives a display)" : "", "\n"});
-    if (d.kind == yoke::device_kind::gpu) std::cout << text({"  ordinal ", d.ordinal, ", ", d.uuid, ", PCI ", d.pci_bus_id, "\n"});
-    std::cout << text({"  memory: ", bytes_text(s.free_memory[i]), " free of ", bytes_text(d.total_memory), "; yoke may use ", bytes_text(d.available_memory), "\n"});
+    if (d.kind == yoke::device_kind::gpu)
+      std::cout << text({"  ordinal ", d.ordinal, ", ", d.uuid, ", PCI ", d.pci_bus_id, "\n"});
+    std::cout << text({"  memory: ", bytes_text(s.free_memory[i]), " free of ",
+                       bytes_text(d.total_memory), "; yoke may use ",
+                       bytes_text(d.available_memory), "\n"});
     if (d.flops > 0)
-      std::cout << text({s.is_measured ? "  measured: " : "  by its attributes: ", rate_text(d.flops, "FLOPS"), ", memory ", rate_text(d.memory_bandwidth, "B/s"),
-                         s.is_measured && d.link_bandwidth > 0 ? ", host link " + rate_text(d.link_bandwidth, "B/s") : "", "\n"});
+      std::cout << text(
+          {s.is_measured ? "  measured: " : "  by its attributes: ", rate_text(d.flops, "FLOPS"),
+           ", memory ", rate_text(d.memory_bandwidth, "B/s"),
+           s.is_measured && d.link_bandwidth > 0
+               ? ", host link " + rate_text(d.link_bandwidth, "B/s")
+               : "",
+           "\n"});
   }
   for (const yoke::device_info& d : s.skipped)
-    std::cout << text({"unusable: ", d.name, "\n  ordinal ", d.ordinal, ", ", d.uuid, ", PCI ", d.pci_bus_id, ", ", bytes_text(d.total_memory), "\n  ", d.problem, "\n"});
+    std::cout << text({"unusable: ", d.name, "\n  ordinal ", d.ordinal, ", ", d.uuid, ", PCI ",
+                       d.pci_bus_id, ", ", bytes_text(d.total_memory), "\n  ", d.problem, "\n"});
   if (s.devices.size() > 1) print_links(s);
   for (const std::string& note : s.notes)
     std::cout << "note: " << note << '\n';
   if (!s.work) return;
-  std::cout << text({"\n", s.work->items, " items of ", bytes_text(s.work->bytes_per_item), s.splits.empty() ? " do not fit\n" : ":\n"});
+  std::cout << text({"\n", s.work->items, " items of ", bytes_text(s.work->bytes_per_item),
+                     s.splits.empty() ? " do not fit\n" : ":\n"});
   for (const auto& [name, split] : s.splits)
     std::cout << "  " << padded(name, 12) << split << '\n';
-  if (s.work->bytes_per_item > 0) std::cout << "the largest batch that fits: " << yoke::max_items(s.devices, *s.work) << '\n';
+  if (s.work->bytes_per_item > 0)
+    std::cout << "the largest batch that fits: " << yoke::max_items(s.devices, *s.work) << '\n';
 }
 
 void print_json(const survey& s) {
   const auto whole = [](std::size_t n) { return text({n}); };
   std::string splits;
   for (const auto& [name, split] : s.splits)
-    splits += text({splits.empty() ? "" : ", ", json_string(name), ": ", json_array(split.counts(), whole)});
+    splits += text(
+        {splits.empty() ? "" : ", ", json_string(name), ": ", json_array(split.counts(), whole)});
   const bool has_limit = s.work && s.work->bytes_per_item > 0;
-  std::cout << json_object({{"devices", json_array(s.devices, device_json)},
-                            {"free_memory", json_array(s.free_memory, whole)},
-                            {"skipped", json_array(s.skipped, device_json)},
-                            {"measured", s.is_measured ? "true" : "false"},
-                            {"links", json_array(s.links, link_json)},
-                            {"notes", json_array(s.notes, json_string)},
-                            {"splits", splits.empty() ? "null" : "{" + splits + "}"},
-                            {"max_items", has_limit ? whole(yoke::max_items(s.devices, *s.work)) : "null"}})
+  std::cout << json_object(
+                   {{"devices", json_array(s.devices, device_json)},
+                    {"free_memory", json_array(s.free_memory, whole)},
+                    {"skipped", json_array(s.skipped, device_json)},
+                    {"measured", s.is_measured ? "true" : "false"},
+                    {"links", json_array(s.links, link_json)},
+                    {"notes", json_array(s.notes, json_string)},
+                    {"splits", splits.empty() ? "null" : "{" + splits + "}"},
+                    {"max_items", has_limit ? whole(yoke::max_items(s.devices, *s.work)) : "null"}})
             << '\n';
 }
 
 int main(int argc, char** argv) try {
-  const flags given(argc, argv, {"--devices", "--items", "--bytes-per-item"}, {"--measure", "--json", "--help"});
+  const flags given(argc, argv, {"--devices", "--items", "--bytes-per-item"},
+                    {"--measure", "--json", "--help"});
   if (given.has("--help")) {
     std::cout << usage;
     return 0;

@@ -1,5 +1,5 @@
-// k-means over a matrix that stays on the devices. Its rows start split by memory bandwidth, but the
-// work is arithmetic, so `rebalance` moves them once it has been timed.
+// k-means over a matrix that stays on the devices. Its rows start split by memory bandwidth, but
+// the work is arithmetic, so `rebalance` moves them once it has been timed.
 #include <yoke/yoke.hpp>
 
 #include <algorithm>
@@ -18,14 +18,16 @@ std::vector<float> make_points() {
   return all;
 }
 
-void assign(yoke::shard& s, cuda::std::span<const float> x, cuda::std::span<const float> centres, cuda::std::span<int> label) {
+void assign(yoke::shard& s, cuda::std::span<const float> x, cuda::std::span<const float> centres,
+            cuda::std::span<int> label) {
   s.for_each(s.size(), [=] __host__ __device__(std::size_t i) {
     float best = 1e30F;
     int nearest = 0;
     for (std::size_t c = 0; c < clusters; ++c) {
       float distance = 0;
       for (std::size_t k = 0; k < dims; ++k)
-        distance += (x[i * dims + k] - centres[c * dims + k]) * (x[i * dims + k] - centres[c * dims + k]);
+        distance +=
+            (x[i * dims + k] - centres[c * dims + k]) * (x[i * dims + k] - centres[c * dims + k]);
       if (distance < best) nearest = static_cast<int>(c);
       best = distance < best ? distance : best;
     }
@@ -34,7 +36,8 @@ void assign(yoke::shard& s, cuda::std::span<const float> x, cuda::std::span<cons
 }
 
 /// Adds up each cluster in groups of rows, and then adds up the groups.
-void total(yoke::shard& s, cuda::std::span<const float> x, cuda::std::span<const int> label, cuda::std::span<float> sums) {
+void total(yoke::shard& s, cuda::std::span<const float> x, cuda::std::span<const int> label,
+           cuda::std::span<float> sums) {
   const auto parts = s.scratch<float>(groups * table);
   s.for_each(groups * (dims + 1), [=] __host__ __device__(std::size_t t) {
     const std::size_t group = t / (dims + 1), k = t % (dims + 1);
@@ -51,7 +54,8 @@ void total(yoke::shard& s, cuda::std::span<const float> x, cuda::std::span<const
   });
 }
 
-void move_centres(yoke::shard& s, cuda::std::span<const float> sums, cuda::std::span<float> centres) {
+void move_centres(yoke::shard& s, cuda::std::span<const float> sums,
+                  cuda::std::span<float> centres) {
   s.for_each(centres.size(), [=] __host__ __device__(std::size_t i) {
     const float* const cluster = &sums[i / dims * (dims + 1)];
     if (cluster[dims] > 0) centres[i] = cluster[i % dims] / cluster[dims];
@@ -72,7 +76,8 @@ int main() {
     });
     yoke::all_reduce(pool, sums, std::plus{}, used);
     pool.each_device([&](yoke::shard& s) { move_centres(s, sums.on(s), centres.on(s)); });
-    if (yoke::rebalance(pool, labels, x)) std::cout << "step " << step << ": moved to " << labels.partition() << '\n';
+    if (yoke::rebalance(pool, labels, x))
+      std::cout << "step " << step << ": moved to " << labels.partition() << '\n';
   }
 
   std::size_t right = 0, i = 0;

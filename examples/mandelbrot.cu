@@ -9,7 +9,8 @@ int main() {
   constexpr int most_steps = 255;
   const auto steps_to_escape = [] __host__ __device__(std::size_t pixel) {
     const std::size_t row = pixel / width, column = pixel % width;
-    const float re = 3.0F * static_cast<float>(column) / width - 2.2F, im = 2.4F * static_cast<float>(row) / height - 1.2F;
+    const float re = 3.0F * static_cast<float>(column) / width - 2.2F,
+                im = 2.4F * static_cast<float>(row) / height - 1.2F;
     int steps = 0;
     for (float x = 0, y = 0; steps < most_steps && x * x + y * y < 4; ++steps) {
       const float next = x * x - y * y + re;
@@ -21,7 +22,8 @@ int main() {
 
   yoke::device_pool pool;
   std::vector<unsigned char> image(width * height);
-  const yoke::indices pixels({.items = image.size(), .grain = width, .dynamic = true, .name = "mandelbrot"});
+  const yoke::indices pixels(
+      {.items = image.size(), .grain = width, .dynamic = true, .name = "mandelbrot"});
   yoke::transform(pool, pixels, image, steps_to_escape);
 
   for (std::size_t row = 0; row < height; row += 2 * shrink) {

@@ -45,7 +45,8 @@ public:
   std::size_t items = 0, item_bytes = 1;
   std::vector<std::uint8_t> data;
 
-  idx_file(const std::filesystem::path& path, unsigned dimensions) : name_(path.string()), file_(gzopen(name_.c_str(), "rb"), gzclose) {
+  idx_file(const std::filesystem::path& path, unsigned dimensions)
+      : name_(path.string()), file_(gzopen(name_.c_str(), "rb"), gzclose) {
     constexpr std::size_t limit = std::size_t{1} << 32, step = 1 << 20;
     if (!file_) refuse("cannot be opened");
     if (number() != 0x800 + dimensions)
@@ -54,21 +55,26 @@ public:
     for (unsigned d = 1; d < dimensions; ++d)
       item_bytes *= number();
     if (items == 0 || item_bytes == 0) refuse("is empty");
-    if (item_bytes > step || items * item_bytes > limit) refuse("is past the limits of 1 MiB an image and 4 GiB a file");
-    for (std::size_t at = 0; at < items * item_bytes; at += step) { // A wrong header allocates nothing.
+    if (item_bytes > step || items * item_bytes > limit)
+      refuse("is past the limits of 1 MiB an image and 4 GiB a file");
+    for (std::size_t at = 0; at < items * item_bytes;
+         at += step) { // A wrong header allocates nothing.
       data.resize(std::min(at + step, items * item_bytes));
       read(&data[at], data.size() - at);
     }
     std::uint8_t extra = 0;
     if (gzread(file_.get(), &extra, 1) > 0) refuse("is longer than its header says");
-    if (int code = Z_OK; gzerror(file_.get(), &code), code != Z_OK) refuse("is truncated or damaged");
+    if (int code = Z_OK; gzerror(file_.get(), &code), code != Z_OK)
+      refuse("is truncated or damaged");
   }
 
 private:
   std::string name_;
   std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
 
-  [[noreturn]] void refuse(const std::string& problem) const { throw std::runtime_error(name_ + " " + problem + "."); }
+  [[noreturn]] void refuse(const std::string& problem) const {
+    throw std::runtime_error(name_ + " " + problem + ".");
+  }
 
   void read(std::uint8_t* to, std::size_t bytes) {
     if (gzfread(to, 1, bytes, file_.get()) != bytes) refuse("is truncated or damaged");
@@ -82,27 +88,36 @@ private:
 };
 
 /// Copies of these files differ in letter case, in a dot before `idx`, and in `.gz`.
-inline std::filesystem::path find_file(const std::filesystem::path& folder, const std::string& name) {
-  if (!std::filesystem::is_directory(folder)) throw std::runtime_error("\"" + folder.string() + "\" is not a folder.");
+inline std::filesystem::path find_file(const std::filesystem::path& folder,
+                                       const std::string& name) {
+  if (!std::filesystem::is_directory(folder))
+    throw std::runtime_error("\"" + folder.string() + "\" is not a folder.");
   std::vector<std::filesystem::path> found;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     std::string plain = entry.path().filename().string();
-    std::ranges::transform(plain, plain.begin(), [](unsigned char c) { return c == '.' ? '-' : std::tolower(c); });
-    if (entry.is_regular_file() && (plain == name || plain == name + "-gz")) found.push_back(entry.path());
+    std::ranges::transform(plain, plain.begin(),
+                           [](unsigned char c) { return c == '.' ? '-' : std::tolower(c); });
+    if (entry.is_regular_file() && (plain == name || plain == name + "-gz"))
+      found.push_back(entry.path());
   }
-  if (found.empty()) throw std::runtime_error((folder / name).string() + " is missing, with or without .gz.");
+  if (found.empty())
+    throw std::runtime_error((folder / name).string() + " is missing, with or without .gz.");
   return std::ranges::min(found);
 }
 
 /// `part` is "train" or "t10k". Its images must have `features` pixels, unless that is 0.
-inline dataset read_dataset(const std::filesystem::path& folder, const std::string& part, std::size_t features = 0) {
-  const std::filesystem::path image_path = find_file(folder, part + "-images-idx3-ubyte"), label_path = find_file(folder, part + "-labels-idx1-ubyte");
+inline dataset read_dataset(const std::filesystem::path& folder, const std::string& part,
+                            std::size_t features = 0) {
+  const std::filesystem::path image_path = find_file(folder, part + "-images-idx3-ubyte"),
+                              label_path = find_file(folder, part + "-labels-idx1-ubyte");
   idx_file images(image_path, 3), labels(label_path, 1);
   if (images.items != labels.items)
-    throw std::runtime_error(image_path.string() + " has " + std::to_string(images.items) + " images, but " + label_path.string() + " has " +
+    throw std::runtime_error(image_path.string() + " has " + std::to_string(images.items) +
+                             " images, but " + label_path.string() + " has " +
                              std::to_string(labels.items) + " labels.");
   if (features != 0 && images.item_bytes != features)
-    throw std::runtime_error(image_path.string() + " has images of another size than the training set's.");
+    throw std::runtime_error(image_path.string() +
+                             " has images of another size than the training set's.");
   return {images.item_bytes, std::move(images.data), std::move(labels.data)};
 }
 
@@ -113,7 +128,8 @@ inline dataset generate_dataset(std::size_t items, unsigned seed) {
   for (std::size_t i = 0; i < items; ++i) {
     made.labels.push_back(static_cast<std::uint8_t>(i % 10));
     for (std::size_t k = 0; k < made.features; ++k)
-      made.pixels.push_back(static_cast<std::uint8_t>((k * (i % 10 + 1) % 11 < 4 ? 60 : 0) + random() % 190));
+      made.pixels.push_back(
+          static_cast<std::uint8_t>((k * (i % 10 + 1) % 11 < 4 ? 60 : 0) + random() % 190));
   }
   return made;
 }

@@ -27,21 +27,31 @@ inline constexpr const char* usage = R"(Trains a softmax classifier on unequal d
 )";
 
 inline flags read_flags(int argc, char** argv) {
-  return {argc, argv, {"--data", "--policy", "--reducer", "--devices", "--batch", "--epochs", "--limit", "--memory", "--save"}, {"--help"}};
+  return {argc,
+          argv,
+          {"--data", "--policy", "--reducer", "--devices", "--batch", "--epochs", "--limit",
+           "--memory", "--save"},
+          {"--help"}};
 }
 
 template <class Policy>
 std::shared_ptr<yoke::pool_base> make_pool(const flags& given, Policy policy) {
-  const yoke::pool_options options{.devices = given.text("--devices"), .memory_limit = given.bytes("--memory")};
-  const auto with = [&]<class Reducer>(Reducer) { return std::make_shared<yoke::device_pool<Policy, Reducer>>(options, policy); };
+  const yoke::pool_options options{.devices = given.text("--devices"),
+                                   .memory_limit = given.bytes("--memory")};
+  const auto with = [&]<class Reducer>(Reducer) {
+    return std::make_shared<yoke::device_pool<Policy, Reducer>>(options, policy);
+  };
   const std::string name = given.word("--reducer", "auto");
   if (name == "auto") return with(yoke::auto_reducer{});
-  if (name == "staged" || name == "host" || name == "host_staged") return with(yoke::host_staged_reducer{});
+  if (name == "staged" || name == "host" || name == "host_staged")
+    return with(yoke::host_staged_reducer{});
   if (name == "p2p") return with(yoke::p2p_reducer{});
 #ifdef TRAIN_WITH_NCCL
   if (name == "nccl") return with(yoke::nccl_reducer{});
 #endif
-  throw std::invalid_argument("--reducer is \"" + name + "\", but must be auto, staged, p2p, or nccl in a GPU build that has NCCL.");
+  throw std::invalid_argument(
+      "--reducer is \"" + name +
+      "\", but must be auto, staged, p2p, or nccl in a GPU build that has NCCL.");
 }
 
 inline std::shared_ptr<yoke::pool_base> make_pool(const flags& given) {
@@ -50,7 +60,9 @@ inline std::shared_ptr<yoke::pool_base> make_pool(const flags& given) {
   if (name == "equal") return make_pool(given, yoke::equal_split{});
   if (name == "memory") return make_pool(given, yoke::memory_weighted{});
   if (name.find_first_of("0123456789") == std::string::npos)
-    throw std::invalid_argument("--policy is \"" + name + "\", but must be throughput, equal, memory, or weights such as 3,1.");
+    throw std::invalid_argument(
+        "--policy is \"" + name +
+        "\", but must be throughput, equal, memory, or weights such as 3,1.");
   return make_pool(given, yoke::fixed_weights::parse(name));
 }
 
@@ -63,13 +75,17 @@ inline void save(const std::vector<float>& weights, const std::string& path) {
 
 /// `team` is `pool`, or a cluster that it is part of. Only the leader writes files.
 template <class Team>
-void train(Team& team, yoke::pool_base& pool, const flags& given, std::ostream& out, bool is_leader = true) {
+void train(Team& team, yoke::pool_base& pool, const flags& given, std::ostream& out,
+           bool is_leader = true) {
   const bool is_max = given.word("--batch") == "max", has_files = given.has("--data");
   const std::size_t epochs = given.count("--epochs", 8), limit = given.count("--limit", SIZE_MAX);
   std::size_t batch = is_max ? 0 : given.count("--batch", 256);
-  dataset training = has_files ? read_dataset(given.text("--data"), "train") : generate_dataset(4000, 1);
-  dataset test = has_files ? read_dataset(given.text("--data"), "t10k", training.features) : generate_dataset(1000, 2);
-  const std::size_t classes = 1U + std::max(std::ranges::max(training.labels), std::ranges::max(test.labels));
+  dataset training =
+      has_files ? read_dataset(given.text("--data"), "train") : generate_dataset(4000, 1);
+  dataset test = has_files ? read_dataset(given.text("--data"), "t10k", training.features)
+                           : generate_dataset(1000, 2);
+  const std::size_t classes =
+      1U + std::max(std::ranges::max(training.labels), std::ranges::max(test.labels));
   for (dataset* part : {&training, &test}) {
     part->shuffle();
     part->keep(limit);
@@ -77,22 +93,28 @@ void train(Team& team, yoke::pool_base& pool, const flags& given, std::ostream& 
 
   softmax model(pool, training.features, classes);
   if (is_max) {
-    static_cast<void>(team.plan(model.batch_of(1, "size"))); // Fails clearly if not even one item fits.
+    static_cast<void>(
+        team.plan(model.batch_of(1, "size"))); // Fails clearly if not even one item fits.
     batch = yoke::max_items(team.devices(), model.batch_of(0, "size"));
   }
   batch = std::min(batch, training.size());
-  out << training.size() << " images of " << training.features << " pixels, in batches of " << batch << " on " << team.size()
-      << (team.size() == 1 ? " device\n" : " devices\n") << std::fixed << std::setprecision(3);
+  out << training.size() << " images of " << training.features << " pixels, in batches of " << batch
+      << " on " << team.size() << (team.size() == 1 ? " device\n" : " devices\n") << std::fixed
+      << std::setprecision(3);
 
   // The rate suits the batch and the length of a row, and falls in a line to nothing.
-  const double peak = std::min(static_cast<double>(batch) / 256, 1.0) * 60 / std::max(static_cast<double>(training.features), 200.0);
+  const double peak = std::min(static_cast<double>(batch) / 256, 1.0) * 60 /
+                      std::max(static_cast<double>(training.features), 200.0);
   const auto total = static_cast<double>(epochs) * static_cast<double>(training.size());
   for (std::size_t epoch = 0; epoch < epochs; ++epoch) {
     for (std::size_t first = 0; first < training.size(); first += batch) {
       const double left = 1 - static_cast<double>(epoch * training.size() + first) / total;
-      model.step(team, training, first, std::min(batch, training.size() - first), static_cast<float>(peak * left));
+      model.step(team, training, first, std::min(batch, training.size() - first),
+                 static_cast<float>(peak * left));
     }
-    out << "epoch " << epoch + 1 << " of " << epochs << ": loss " << model.take_loss() / static_cast<double>(training.size()) << '\n' << std::flush;
+    out << "epoch " << epoch + 1 << " of " << epochs << ": loss "
+        << model.take_loss() / static_cast<double>(training.size()) << '\n'
+        << std::flush;
   }
   out << "test accuracy " << model.accuracy(team, test) << '\n' << team.report();
   if (given.has("--save") && is_leader) save(model.weights(pool.size() - 1), given.text("--save"));

@@ -11,12 +11,16 @@
 class softmax {
 public:
   softmax(yoke::pool_base& pool, std::size_t features, std::size_t classes)
-      : features_(features), classes_(classes), weights_(pool, (features + 1) * classes), velocity_(pool, weights_.size()),
-        gradient_(pool, weights_.size()), score_(pool, 1), loss_(pool, 1) {}
+      : features_(features), classes_(classes), weights_(pool, (features + 1) * classes),
+        velocity_(pool, weights_.size()), gradient_(pool, weights_.size()), score_(pool, 1),
+        loss_(pool, 1) {}
 
   /// A batch that is too large for a device is taken in micro-batches.
   [[nodiscard]] yoke::workload batch_of(std::size_t items, const char* name) const {
-    return {.items = items, .bytes_per_item = features_ + 1 + (classes_ + 1) * sizeof(float), .multi_pass = true, .name = name};
+    return {.items = items,
+            .bytes_per_item = features_ + 1 + (classes_ + 1) * sizeof(float),
+            .multi_pass = true,
+            .name = name};
   }
 
   /// One step of gradient descent with momentum, on items [first, first + count).
@@ -24,7 +28,8 @@ public:
   void step(Team& team, const dataset& data, std::size_t first, std::size_t count, float rate) {
     const yoke::partition used = team.run(batch_of(count, "training step"), [&](yoke::shard& s) {
       const piece p = forward(s, data, first);
-      add_gradient(s, p, 1.0F / static_cast<float>(count)); // A mean of the devices' means would be wrong.
+      add_gradient(
+          s, p, 1.0F / static_cast<float>(count)); // A mean of the devices' means would be wrong.
       add_score(s, p);
     });
     all_reduce(team, gradient_, std::plus{}, used);
@@ -34,7 +39,9 @@ public:
 
   template <class Team>
   double accuracy(Team& team, const dataset& data) {
-    const yoke::partition used = team.run(batch_of(data.size(), "test"), [&](yoke::shard& s) { add_score(s, forward(s, data, 0, true)); });
+    const yoke::partition used = team.run(batch_of(data.size(), "test"), [&](yoke::shard& s) {
+      add_score(s, forward(s, data, 0, true));
+    });
     all_reduce(team, score_, std::plus{}, used);
     return score_.to_host()[0] / static_cast<double>(data.size());
   }
@@ -46,7 +53,9 @@ public:
     return sum;
   }
 
-  [[nodiscard]] std::vector<float> weights(std::size_t device) const { return weights_.to_host(device); }
+  [[nodiscard]] std::vector<float> weights(std::size_t device) const {
+    return weights_.to_host(device);
+  }
 
   // nvcc allows device lambdas only in public members.
 
@@ -55,11 +64,14 @@ public:
     cuda::std::span<float> errors, scores; ///< By item and class; by item.
   };
 
-  __host__ __device__ static float input(std::uint8_t pixel) { return static_cast<float>(pixel) * (1.0F / 255) - 0.3F; }
+  __host__ __device__ static float input(std::uint8_t pixel) {
+    return static_cast<float>(pixel) * (1.0F / 255) - 0.3F;
+  }
 
   /// An item's score is its loss, or 1 if `counts_hits` and it is classified right.
   piece forward(yoke::shard& s, const dataset& data, std::size_t first, bool counts_hits = false) {
-    const std::size_t n = s.size(), features = features_, classes = classes_, begin = first + s.begin();
+    const std::size_t n = s.size(), features = features_, classes = classes_,
+                      begin = first + s.begin();
     const auto pixels = s.upload(std::span(data.pixels).subspan(begin * features, n * features));
     const auto labels = s.upload(std::span(data.labels).subspan(begin, n));
     const auto errors = s.scratch<float>(n * classes), scores = s.scratch<float>(n);
@@ -95,7 +107,8 @@ public:
       const std::size_t k = t / classes, c = t % classes;
       float sum = 0;
       for (std::size_t i = 0; i < n; ++i)
-        sum += p.errors[i * classes + c] * (k < features ? input(p.pixels[i * features + k]) : 1.0F);
+        sum +=
+            p.errors[i * classes + c] * (k < features ? input(p.pixels[i * features + k]) : 1.0F);
       g[t] = (is_first ? 0 : g[t]) + scale * sum;
     });
   }

@@ -55,7 +55,8 @@ TEST_CASE("host ranges ten times the budget are streamed") {
   for (const std::size_t devices : counts{1, 3}) {
     yoke::device_pool pool(options(devices, 64 * kib));
     dice random(3);
-    std::vector<int> values = random.values(10 * devices * 64 * kib / sizeof(int) + 3), doubled(values.size());
+    std::vector<int> values = random.values(10 * devices * 64 * kib / sizeof(int) + 3),
+                     doubled(values.size());
     const int sum = sum_of(values);
     yoke::transform(pool, values, doubled, twice{});
     CHECK(std::ranges::equal(values, doubled, {}, twice{}));
@@ -70,7 +71,8 @@ TEST_CASE("host ranges ten times the budget are streamed") {
 
 TEST_CASE("ranges that do not line up are refused") {
   yoke::device_pool pool(options(2)), other(options(2));
-  yoke::sharded_vector<int> x(pool, yoke::partition({3, 1})), y(pool, yoke::partition({2, 2})), z(pool, 5);
+  yoke::sharded_vector<int> x(pool, yoke::partition({3, 1})), y(pool, yoke::partition({2, 2})),
+      z(pool, 5);
   CHECK_ERROR(invalid_argument, "yoke::redistribute", yoke::transform(pool, x, y, twice{}));
   CHECK_ERROR(invalid_argument, "ranges of 4 and 5", yoke::transform(pool, x, z, twice{}));
   CHECK_ERROR(invalid_argument, "ranges of 4 and 5", yoke::copy(pool, x, z));
@@ -113,16 +115,21 @@ TEST_CASE("a stencil sees across borders at any width") {
     for (const yoke::edges ends : {yoke::edges::clamped, yoke::edges::periodic})
       for (const std::ptrdiff_t width : {0, 1, 40, 1500}) {
         const auto at = [&](std::ptrdiff_t i) {
-          return values[static_cast<std::size_t>(ends == yoke::edges::clamped ? std::clamp<std::ptrdiff_t>(i, 0, n - 1) : (i % n + n) % n)];
+          return values[static_cast<std::size_t>(ends == yoke::edges::clamped
+                                                     ? std::clamp<std::ptrdiff_t>(i, 0, n - 1)
+                                                     : (i % n + n) % n)];
         };
         std::vector<int> expected;
         for (std::ptrdiff_t i = 0; i < n; ++i)
-          expected.push_back(at(i - width) + 3 * at(i) + 7 * at(i + width) + 11 * at(i + width / 2) + static_cast<int>(i));
+          expected.push_back(at(i - width) + 3 * at(i) + 7 * at(i + width) +
+                             11 * at(i + width / 2) + static_cast<int>(i));
         yoke::stencil(pool, x, y, static_cast<std::size_t>(width), ends, weighted_window{width});
         CAPTURE(width);
         CHECK(y.to_host() == expected);
       }
-    if (n > 0) CHECK_ERROR(invalid_argument, "in place", yoke::stencil(pool, x, x, 1, yoke::edges::clamped, weighted_window{1}));
+    if (n > 0)
+      CHECK_ERROR(invalid_argument, "in place",
+                  yoke::stencil(pool, x, x, 1, yoke::edges::clamped, weighted_window{1}));
   });
 }
 

@@ -33,11 +33,13 @@ TEST_CASE("sorts match the standard library and keep the partition") {
 
 TEST_CASE("floats sort downwards, with NaN at the end that its sign gives") {
   yoke::device_pool pool(options(3));
-  yoke::sharded_vector<float> x(pool, std::vector<float>{-1, 0.0F, NAN, -INFINITY, -0.0F, 2.5F, -3}, yoke::partition({2, 3, 2}));
+  yoke::sharded_vector<float> x(pool, std::vector<float>{-1, 0.0F, NAN, -INFINITY, -0.0F, 2.5F, -3},
+                                yoke::partition({2, 3, 2}));
   yoke::sort(pool, x, std::greater{});
   const std::vector<float> sorted = x.to_host();
   CHECK(std::isnan(sorted[0]));
-  CHECK(std::vector(sorted.begin() + 1, sorted.end()) == std::vector<float>{2.5F, 0, 0, -1, -3, -INFINITY});
+  CHECK(std::vector(sorted.begin() + 1, sorted.end()) ==
+        std::vector<float>{2.5F, 0, 0, -1, -3, -INFINITY});
   CHECK(std::signbit(sorted[3]));
 }
 

@@ -39,12 +39,14 @@ TEST_CASE_FIXTURE(site<>, "one plan covers every device of every rank") {
   for (const std::size_t items : counts{0, 1, 1000})
     for (const bool dynamic : {false, true, false}) {
       std::atomic<std::size_t> count = 0, sum = 0;
-      const yoke::partition used = cluster.run({.items = items, .bytes_per_item = 4, .dynamic = dynamic}, [&](yoke::shard& s) {
-        count += s.size();
-        sum += (s.begin() + s.end() - 1) * s.size() / 2;
-      });
+      const yoke::partition used = cluster.run(
+          {.items = items, .bytes_per_item = 4, .dynamic = dynamic}, [&](yoke::shard& s) {
+            count += s.size();
+            sum += (s.begin() + s.end() - 1) * s.size() / 2;
+          });
       CHECK(used.counts().size() == cluster.size());
-      CHECK(count == used.offset(cluster.first_device() + pool.size()) - used.offset(cluster.first_device()));
+      CHECK(count == used.offset(cluster.first_device() + pool.size()) -
+                         used.offset(cluster.first_device()));
       CHECK(world_sum(count) == items);
       CHECK(world_sum(sum) == items * (items - 1) / 2);
     }
@@ -60,10 +62,12 @@ TEST_CASE_FIXTURE(site<>, "reductions give one result everywhere") {
   CHECK(yoke::transform_reduce(cluster, yoke::indices(1), is_odd{}, 7, std::plus{}) == 7);
   yoke::for_each(cluster, yoke::indices(100), ignore{});
   const std::vector<int> own(cluster.rank(), 3);
-  CHECK(yoke::transform_reduce(cluster, own, twice{}, 1, std::plus{}) == 1 + 6 * static_cast<int>(world_sum(own.size())));
+  CHECK(yoke::transform_reduce(cluster, own, twice{}, 1, std::plus{}) ==
+        1 + 6 * static_cast<int>(world_sum(own.size())));
 
   const std::vector<float> terms{0x1p24F, 1, 1, -0x1p24F};
-  const std::size_t begin = 4 * cluster.rank() / cluster.ranks(), end = 4 * (cluster.rank() + 1) / cluster.ranks();
+  const std::size_t begin = 4 * cluster.rank() / cluster.ranks(),
+                    end = 4 * (cluster.rank() + 1) / cluster.ranks();
   CHECK(yoke::reproducible_sum(cluster, std::span(terms).subspan(begin, end - begin)) == 2);
 }
 
@@ -76,7 +80,8 @@ TEST_CASE_FIXTURE(site<>, "collectives keep the order of the devices") {
       copies.push_back(affines(n, random));
       used.push_back(n == 1 ? d + 1 == cluster.size() : d != 1);
     }
-    const std::vector own(copies.begin() + static_cast<std::ptrdiff_t>(cluster.first_device()), copies.end());
+    const std::vector own(copies.begin() + static_cast<std::ptrdiff_t>(cluster.first_device()),
+                          copies.end());
     yoke::replicated<affine> g(pool, n);
     assign_copies(pool, g, own);
     yoke::all_reduce(cluster, g, compose{});
@@ -109,12 +114,16 @@ TEST_CASE_FIXTURE(site<yoke::equal_split>, "an error on one rank is an error on 
   }));
   if (last > 0) {
     yoke::replicated<int> g(pool, 5 + cluster.rank());
-    CHECK_ERROR(invalid_argument, "and rank 1 for \"run\" of 101 items", cluster.run({100 + cluster.rank()}, fail));
+    CHECK_ERROR(invalid_argument, "and rank 1 for \"run\" of 101 items",
+                cluster.run({100 + cluster.rank()}, fail));
     CHECK_ERROR(invalid_argument, "disagree", yoke::all_reduce(cluster, g, std::plus{}));
-    CHECK_ERROR(invalid_argument, "disagree", cluster.rank() == 0 ? yoke::broadcast(cluster, g) : cluster.each_device(fail));
+    CHECK_ERROR(invalid_argument, "disagree",
+                cluster.rank() == 0 ? yoke::broadcast(cluster, g) : cluster.each_device(fail));
   }
   CHECK(yoke::reduce(cluster, yoke::indices(4)) == 6);
-  if (cluster.rank() < last) CHECK_ERROR(error, "rank " + std::to_string(last) + " has left", yoke::reduce(cluster, yoke::indices(4)));
+  if (cluster.rank() < last)
+    CHECK_ERROR(error, "rank " + std::to_string(last) + " has left",
+                yoke::reduce(cluster, yoke::indices(4)));
 }
 
 #if YOKE_HAS_GPU
@@ -131,8 +140,10 @@ TEST_CASE_FIXTURE(site<yoke::equal_split>, "a lost device is an error on every r
   yoke::replicated<int> g(pool, 1000);
   pool.wait();
   if (cluster.rank() == last) vrig_set("0:lost_after=0");
-  CHECK_ERROR(device_error, "on rank " + std::to_string(last), (yoke::all_reduce(cluster, g, std::plus{}), cluster.report()));
-  CHECK_ERROR(device_error, "on rank " + std::to_string(last), yoke::reduce(cluster, yoke::indices(100)));
+  CHECK_ERROR(device_error, "on rank " + std::to_string(last),
+              (yoke::all_reduce(cluster, g, std::plus{}), cluster.report()));
+  CHECK_ERROR(device_error, "on rank " + std::to_string(last),
+              yoke::reduce(cluster, yoke::indices(100)));
 }
 #endif
 

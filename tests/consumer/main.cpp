@@ -8,5 +8,6 @@ int main() {
   yoke::device_pool pool;
   yoke::sharded_vector<int> x(pool, 100);
   fill_with_squares(pool, x);
-  std::cout << "sum " << sum(pool, x) << ", last " << x.to_host().back() << ", devices " << pool.size() << '\n';
+  std::cout << "sum " << sum(pool, x) << ", last " << x.to_host().back() << ", devices "
+            << pool.size() << '\n';
 }

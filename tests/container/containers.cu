@@ -26,10 +26,12 @@ TEST_CASE("a new vector lines up with the oldest of its length") {
   CHECK(yoke::sharded_vector<double>(pool, 10).partition().counts() == counts{5, 5});
 }
 
-void add_row_sums(yoke::shard& s, const yoke::sharded_vector<int>& matrix, yoke::sharded_vector<int>& sums) {
+void add_row_sums(yoke::shard& s, const yoke::sharded_vector<int>& matrix,
+                  yoke::sharded_vector<int>& sums) {
   const auto rows = matrix.on(s);
   const auto out = sums.on(s);
-  s.for_each(s.size(), [=] __host__ __device__(std::size_t i) { out[i] += rows[2 * i] + rows[2 * i + 1]; });
+  s.for_each(s.size(),
+             [=] __host__ __device__(std::size_t i) { out[i] += rows[2 * i] + rows[2 * i + 1]; });
 }
 
 TEST_CASE("a shard sees exactly its rows") {
@@ -52,9 +54,12 @@ TEST_CASE("containers refuse what does not match, and stay as they were") {
   CHECK_ERROR(invalid_argument, "2 elements", x.assign(std::vector{1, 2}));
   CHECK_ERROR(invalid_argument, "2 elements", w.assign(std::vector{1, 2}));
   CHECK_ERROR(invalid_argument, "no device 2", w.to_host(2));
-  CHECK_ERROR(invalid_argument, "3 counts for 2 devices", yoke::sharded_vector<int>(pool, yoke::partition({1, 1, 1})));
-  CHECK_ERROR(invalid_argument, "has 2 items", yoke::redistribute(pool, x, yoke::partition({1, 1})));
-  CHECK_ERROR(capacity_error, "redistributing", yoke::redistribute(pool, x, yoke::partition({0, 200'000})));
+  CHECK_ERROR(invalid_argument, "3 counts for 2 devices",
+              yoke::sharded_vector<int>(pool, yoke::partition({1, 1, 1})));
+  CHECK_ERROR(invalid_argument, "has 2 items",
+              yoke::redistribute(pool, x, yoke::partition({1, 1})));
+  CHECK_ERROR(capacity_error, "redistributing",
+              yoke::redistribute(pool, x, yoke::partition({0, 200'000})));
   CHECK_ERROR(capacity_error, "replicated", yoke::replicated<double>(pool, SIZE_MAX / 16));
   CHECK(x.to_host() == v);
   const yoke::sharded_vector<int> y = std::move(x);
@@ -81,22 +86,29 @@ TEST_CASE("views use the caller's buffers") {
   CHECK(x.to_host() == std::vector{2, 4, 6, 2});
   yoke::all_reduce(pool, yoke::replicated_view(pool, buffers), std::plus{});
   CHECK(owner.to_host(1) == std::vector{4, 6, 9});
-  CHECK_ERROR(invalid_argument, "1 buffers for 2 devices", yoke::sharded_view<int>(pool, {buffers[0]}));
-  CHECK_ERROR(invalid_argument, "one length", yoke::replicated_view<int>(pool, {buffers[0], buffers[1].first(1)}));
+  CHECK_ERROR(invalid_argument, "1 buffers for 2 devices",
+              yoke::sharded_view<int>(pool, {buffers[0]}));
+  CHECK_ERROR(invalid_argument, "one length",
+              yoke::replicated_view<int>(pool, {buffers[0], buffers[1].first(1)}));
 }
 
 /// Its costs are given, so that the test does not depend on the clock.
 struct known_speeds {
   std::vector<yoke::cost> values;
-  [[nodiscard]] auto costs(std::span<const yoke::device_info>, const yoke::workload&) const { return values; }
+  [[nodiscard]] auto costs(std::span<const yoke::device_info>, const yoke::workload&) const {
+    return values;
+  }
 };
 
 TEST_CASE("rebalance moves whole rows together, and only when it pays") {
   yoke::device_pool<known_speeds> pool(options(2), {{{0, 1}, {0, 3}}});
   const yoke::partition rows({50, 50});
   const std::vector<int> v = dice(2).values(200);
-  yoke::sharded_vector<int> matrix(pool, v, rows * 2), sums(pool, rows), other(pool, yoke::partition({1, 99}));
-  const auto step = [&] { pool.run(sums.partition(), [&](yoke::shard& s) { add_row_sums(s, matrix, sums); }); };
+  yoke::sharded_vector<int> matrix(pool, v, rows * 2), sums(pool, rows),
+      other(pool, yoke::partition({1, 99}));
+  const auto step = [&] {
+    pool.run(sums.partition(), [&](yoke::shard& s) { add_row_sums(s, matrix, sums); });
+  };
   CHECK_FALSE(yoke::rebalance(pool, sums, matrix));
   step();
   CHECK(yoke::rebalance(pool, sums, matrix));

@@ -26,7 +26,8 @@ TEST_CASE("a busy GPU is skipped, or is an error if named") {
   const yoke::device_pool pool;
   CHECK(ordinals(pool) == std::vector{1, 2});
   CHECK_HAS(printed(pool.report()), "skipped GPU 0 (Tesla T4): it is busy");
-  CHECK_ERROR(no_device_error, "GPU 0 (Tesla T4) cannot be used: it is busy", yoke::device_pool(named("0")));
+  CHECK_ERROR(no_device_error, "GPU 0 (Tesla T4) cannot be used: it is busy",
+              yoke::device_pool(named("0")));
 }
 
 TEST_CASE("a GPU outside the pool gets no context") {
@@ -53,20 +54,25 @@ TEST_CASE("a GPU outside the pool gets no context") {
 TEST_CASE("plans use the memory that is free") {
   if (!on_rig("rtx3080:used=9G")) return;
   yoke::device_pool<> pool, halves({.devices = "0,0"});
-  CHECK(static_cast<double>(pool.devices()[0].available_memory) == doctest::Approx(0.9 * gib - 40.0 * mib));
-  CHECK(static_cast<double>(halves.devices()[1].available_memory) == doctest::Approx(0.45 * gib - 40.0 * mib));
+  CHECK(static_cast<double>(pool.devices()[0].available_memory) ==
+        doctest::Approx(0.9 * gib - 40.0 * mib));
+  CHECK(static_cast<double>(halves.devices()[1].available_memory) ==
+        doctest::Approx(0.45 * gib - 40.0 * mib));
   vrig_set("0:used=10200M");
-  CHECK_ERROR(capacity_error, "Another process or library took memory", yoke::sharded_vector<char>(pool, 100 * mib));
+  CHECK_ERROR(capacity_error, "Another process or library took memory",
+              yoke::sharded_vector<char>(pool, 100 * mib));
   CHECK(vrig_count(0, "allocated") == 0);
   CHECK(yoke::reduce(pool, yoke::sharded_vector(pool, std::vector{1, 2})) == 3);
 }
 
 TEST_CASE("devices are named by ordinal, UUID or PCI id") {
   if (!on_rig("rtx3080:display rtx4090")) return;
-  for (const char* list : {"1", "GPU-005A", " gpu-005a5a5a-5a5a ", "0000:01:00.0", "00000000:01:00.0", "01:00.0", "cuda:1"})
+  for (const char* list : {"1", "GPU-005A", " gpu-005a5a5a-5a5a ", "0000:01:00.0",
+                           "00000000:01:00.0", "01:00.0", "cuda:1"})
     CHECK(ordinals(yoke::device_pool(named(list))) == std::vector{1});
   CHECK_HAS(printed(yoke::device_pool(named("ALL")).report()),
-            "device 1 RTX 3080: GPU 1, GPU-005a5a5a-5a5a-5a5a-5a5a-5a5a5a5a5a5a, 0000:01:00.0, 832.0 KiB of 10.0 GiB available, drives a display");
+            "device 1 RTX 3080: GPU 1, GPU-005a5a5a-5a5a-5a5a-5a5a-5a5a5a5a5a5a, 0000:01:00.0, "
+            "832.0 KiB of 10.0 GiB available, drives a display");
   CHECK_ERROR(invalid_argument, "matches several", yoke::device_pool(named("GPU-0")));
   CHECK_ERROR(invalid_argument, "ordinals are 0 to 1", yoke::device_pool(named("0-4000000000")));
   CHECK_ERROR(invalid_argument, "yoke::mixed", yoke::device_pool(named("cpu")));
@@ -84,10 +90,12 @@ TEST_CASE("a list of many GPUs is read as typed") {
 
 TEST_CASE("the pool sees what CUDA sees") {
   for (const char* none : {"CUDA_VISIBLE_DEVICES=", "CUDA_VISIBLE_DEVICES=-1"})
-    if (on_rig("2xt4", none)) CHECK_ERROR(no_device_error, "CUDA_VISIBLE_DEVICES is \"", yoke::device_pool());
+    if (on_rig("2xt4", none))
+      CHECK_ERROR(no_device_error, "CUDA_VISIBLE_DEVICES is \"", yoke::device_pool());
   for (const char* second : {"CUDA_VISIBLE_DEVICES=1,0", "CUDA_VISIBLE_DEVICES=GPU-015a"})
     if (on_rig("rtx4090 t4", second)) CHECK(yoke::device_pool().devices()[0].name == "Tesla T4");
-  if (on_rig("t4", "CUDA_VISIBLE_DEVICE=0")) CHECK_HAS(printed(yoke::device_pool().report()), "CUDA_VISIBLE_DEVICE is set");
+  if (on_rig("t4", "CUDA_VISIBLE_DEVICE=0"))
+    CHECK_HAS(printed(yoke::device_pool().report()), "CUDA_VISIBLE_DEVICE is set");
 }
 
 TEST_CASE("a missing driver is named") {
@@ -95,7 +103,8 @@ TEST_CASE("a missing driver is named") {
   int version = 0;
   cudaDriverGetVersion(&version);
   CHECK(yoke::list_devices().empty());
-  CHECK_ERROR(no_device_error, version == 0 ? "driver is missing" : "CUDA_VISIBLE_DEVICES", yoke::device_pool());
+  CHECK_ERROR(no_device_error, version == 0 ? "driver is missing" : "CUDA_VISIBLE_DEVICES",
+              yoke::device_pool());
 }
 
 TEST_CASE("a card that the program has no code for is found at the start") {
@@ -122,7 +131,8 @@ TEST_CASE("a repeated reduce allocates nothing and waits once") {
   const yoke::sharded_vector<int> x(pool, std::vector(100'000, 1));
   CHECK(yoke::reduce(pool, x) == 100'000);
   const auto counters = [] {
-    return std::vector{vrig_count(0, "allocations"), vrig_count(-1, "pinned_allocations"), vrig_count(0, "device_syncs"), vrig_count(0, "host_waits")};
+    return std::vector{vrig_count(0, "allocations"), vrig_count(-1, "pinned_allocations"),
+                       vrig_count(0, "device_syncs"), vrig_count(0, "host_waits")};
   };
   std::vector<double> expected = counters();
   expected.back() += 5;
@@ -157,8 +167,10 @@ TEST_CASE("pinned ranges are used in place, and device pointers are refused") {
 
   CHECK_ERROR(invalid_argument, "memory of GPU 0", yoke::reduce(pool, wrong));
   CHECK_ERROR(invalid_argument, "memory of GPU 0", yoke::sharded_vector<int>(pool, wrong));
-  CHECK_ERROR(invalid_argument, "memory of GPU 0", pool.each_device([&](yoke::shard& s) { static_cast<void>(s.upload(wrong)); }));
-  CHECK_ERROR(invalid_argument, "buffer 1 of a view is on GPU 0", yoke::sharded_view<int>(pool, {{on_gpu, 4}, {on_gpu + 4, 4}}));
+  CHECK_ERROR(invalid_argument, "memory of GPU 0",
+              pool.each_device([&](yoke::shard& s) { static_cast<void>(s.upload(wrong)); }));
+  CHECK_ERROR(invalid_argument, "buffer 1 of a view is on GPU 0",
+              yoke::sharded_view<int>(pool, {{on_gpu, 4}, {on_gpu + 4, 4}}));
 }
 
 TEST_CASE("a user's streams and vectors join in without a host wait") {

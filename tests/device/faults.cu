@@ -17,7 +17,8 @@ public:
   static constexpr int operations = 14;
 
   model(yoke::pool_base& pool, std::uint64_t seed)
-      : pool_(pool), random_(seed), v_(random_.values(600)), w_(random_.values(v_.size())), x_(pool, v_), g_(pool, w_) {}
+      : pool_(pool), random_(seed), v_(random_.values(600)), w_(random_.values(v_.size())),
+        x_(pool, v_), g_(pool, w_) {}
 
   void apply(int operation) {
     CAPTURE(operation);
@@ -53,7 +54,10 @@ public:
     case 7: check_stencil(); break;
     case 8: check_compactions(); break;
     case 9: check_reductions(); break;
-    case 10: CHECK(std::ranges::equal(yoke::reduce_to_host(pool_, g_, std::plus{}), w_, {}, {}, times_devices)); break;
+    case 10:
+      CHECK(std::ranges::equal(yoke::reduce_to_host(pool_, g_, std::plus{}), w_, {}, {},
+                               times_devices));
+      break;
     case 11: yoke::rebalance(pool_, x_); break;
     case 12: CHECK(g_.to_host(random_.below(pool_.size())) == w_); break;
     default: CHECK(x_.to_host() == v_);
@@ -139,7 +143,9 @@ TEST_CASE("a card may die at any step") {
       }
       pool.reset();
       CHECK(count_all(3, "events") == 0);
-      if (others_live) CHECK(vrig_count(0, "allocated") + vrig_count(2, "allocated") + vrig_count(-1, "pinned") == 0);
+      if (others_live)
+        CHECK(vrig_count(0, "allocated") + vrig_count(2, "allocated") + vrig_count(-1, "pinned") ==
+              0);
     }
     CHECK(step > 100);
   }
@@ -179,7 +185,8 @@ TEST_CASE("memory may be taken away at any step") {
 }
 
 TEST_CASE("random operations on random rigs match the host") {
-  const std::array cards{"t4 ", "rtx3080 ", "rtx4090 ", "rtx3060:island=1 ", "titanrtx:mem=2M ", "h100 "};
+  const std::array cards{"t4 ",  "rtx3080 ", "rtx4090 ", "rtx3060:island=1 ", "titanrtx:mem=2M ",
+                         "h100 "};
   const std::array settings{"p2p=all", "p2p=none", "p2p=corrupt", "pinned=64K"};
   dice random(77);
   for (std::uint64_t seed = 0; seed < 8; ++seed) {
@@ -201,10 +208,12 @@ TEST_CASE("a pipeline stays exact, and stops allocating") {
   yoke::sharded_vector<int> x(pool, yoke::partition({500, 300, 200}));
   double allocations = 0;
   for (int round = 0; round < 200; ++round) {
-    if (round == 5) allocations = count_all(3, "allocations") + vrig_count(-1, "pinned_allocations");
+    if (round == 5)
+      allocations = count_all(3, "allocations") + vrig_count(-1, "pinned_allocations");
     x.assign(std::vector(1000, round));
     yoke::transform(pool, x, x, twice{});
-    yoke::redistribute(pool, x, yoke::partition(round % 2 == 0 ? counts{100, 100, 800} : counts{500, 300, 200}));
+    yoke::redistribute(
+        pool, x, yoke::partition(round % 2 == 0 ? counts{100, 100, 800} : counts{500, 300, 200}));
     CHECK(yoke::reduce(pool, x) == 2000 * round);
   }
   CHECK(count_all(3, "allocations") + vrig_count(-1, "pinned_allocations") == allocations);
@@ -222,7 +231,8 @@ TEST_CASE("ten thousand steps hold memory, events and streams flat") {
   const auto levels = [] { return std::vector{count_all(2, "streams"), vrig_count(-1, "pinned")}; };
   const std::vector<double> start = levels();
   for (std::size_t step = 0; step < 10'000; ++step) {
-    const yoke::partition used = pool.run({1 + step % 50}, [&](yoke::shard& s) { count_items(s, g.on(s)); });
+    const yoke::partition used =
+        pool.run({1 + step % 50}, [&](yoke::shard& s) { count_items(s, g.on(s)); });
     yoke::all_reduce(pool, g, std::plus{}, used);
   }
   CHECK(g.to_host(1)[0] == 50);

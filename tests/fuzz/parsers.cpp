@@ -12,14 +12,16 @@ void require(bool holds) {
 }
 
 const std::vector<yoke::device_info>& machine() {
-  static const std::vector<yoke::device_info> gpus{{.ordinal = 0, .uuid = "GPU-aaaa", .pci_bus_id = "0000:01:00.0"},
-                                                   {.ordinal = 1, .uuid = "GPU-bbbb", .pci_bus_id = "0000:0A:00.0"}};
+  static const std::vector<yoke::device_info> gpus{
+      {.ordinal = 0, .uuid = "GPU-aaaa", .pci_bus_id = "0000:01:00.0"},
+      {.ordinal = 1, .uuid = "GPU-bbbb", .pci_bus_id = "0000:0A:00.0"}};
   return gpus;
 }
 
 void device_list(std::string_view text) {
   const yoke::detail::visible_gpus visible{machine(), ""};
-  for (const yoke::detail::choice& c : yoke::detail::device_list_parser(visible, "the input").parse(text))
+  for (const yoke::detail::choice& c :
+       yoke::detail::device_list_parser(visible, "the input").parse(text))
     require(c.gpu >= -1 && c.gpu < 2 && c.threads >= 0);
 }
 

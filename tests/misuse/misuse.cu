@@ -7,7 +7,8 @@
 #include <string>
 
 struct misspelt {
-  [[nodiscard]] std::vector<double> weight(std::span<const yoke::device_info>, const yoke::workload&) const;
+  [[nodiscard]] std::vector<double> weight(std::span<const yoke::device_info>,
+                                           const yoke::workload&) const;
 };
 
 struct not_const {
@@ -19,21 +20,21 @@ struct on_host_only {
 };
 
 void misuse([[maybe_unused]] yoke::pool_base& pool, [[maybe_unused]] const std::vector<int>& v) {
-#if defined(MISSPELT_POLICY)        // host: has_weights<P>.*has_costs<P>.*has_split<P>
+#if defined(MISSPELT_POLICY) // host: has_weights<P>.*has_costs<P>.*has_split<P>
   yoke::device_pool<misspelt> wrong;
-#elif defined(POLICY_NOT_CONST)     // host: partition_policy<
+#elif defined(POLICY_NOT_CONST)   // host: partition_policy<
   yoke::device_pool<not_const> wrong;
-#elif defined(WRONG_REDUCER)        // host: route_between
+#elif defined(WRONG_REDUCER)      // host: route_between
   yoke::device_pool<yoke::throughput_weighted, misspelt> wrong;
-#elif defined(NOT_CONTIGUOUS)       // host: input_range<
+#elif defined(NOT_CONTIGUOUS)     // host: input_range<
   (void)yoke::reduce(pool, std::list<int>{});
-#elif defined(NOT_COPYABLE_BYTES)   // host: is_trivially_copyable
+#elif defined(NOT_COPYABLE_BYTES) // host: is_trivially_copyable
   yoke::sharded_vector<std::string> wrong(pool, 1);
-#elif defined(KERNEL_IN_CPP_FILE)   // cuda: compile its file with nvcc
+#elif defined(KERNEL_IN_CPP_FILE) // cuda: compile its file with nvcc
   (void)yoke::reduce(pool, v);
-#elif defined(HOST_ONLY_FUNCTOR)    // nvcc: calling a __host__ function.*on_host_only
+#elif defined(HOST_ONLY_FUNCTOR)  // nvcc: calling a __host__ function.*on_host_only
   (void)yoke::transform_reduce(pool, v, on_host_only{}, 0, std::plus{});
-#elif defined(EXEC_IN_MIXED)        // mixed: Use shard::visit
+#elif defined(EXEC_IN_MIXED)      // mixed: Use shard::visit
   pool.each_device([](yoke::shard& s) { (void)s.exec(); });
 #endif
 }

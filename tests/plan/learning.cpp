@@ -19,10 +19,13 @@ struct machine {
 
   explicit machine(std::vector<yoke::cost> costs) : truth(std::move(costs)) {
     for (std::size_t i = 0; i < truth.size(); ++i)
-      devices.push_back({.available_memory = gib, .uuid = "GPU-" + std::to_string(i), .latency = 1e-5});
+      devices.push_back(
+          {.available_memory = gib, .uuid = "GPU-" + std::to_string(i), .latency = 1e-5});
   }
 
-  [[nodiscard]] counts split(std::size_t items) const { return yoke::plan(policy, devices, {items}).counts(); }
+  [[nodiscard]] counts split(std::size_t items) const {
+    return yoke::plan(policy, devices, {items}).counts();
+  }
 
   /// Returns the seconds that one call takes.
   double call(std::size_t items, double loading = 0) {
@@ -32,7 +35,10 @@ struct machine {
     for (std::size_t i = 0; i < shares.size(); ++i) {
       if (shares[i] == 0) continue;
       const double seconds = truth[i].fixed + truth[i].per_item * static_cast<double>(shares[i]);
-      timings.push_back({i, shares[i], loading + seconds * (1 + noise * static_cast<double>(random.below(100)) / 100), loading == 0});
+      timings.push_back(
+          {i, shares[i],
+           loading + seconds * (1 + noise * static_cast<double>(random.below(100)) / 100),
+           loading == 0});
       longest = std::max(longest, seconds);
     }
     policy.observe(devices, {items}, timings);
@@ -96,13 +102,16 @@ TEST_CASE("a device that was dropped is tried again") {
 
 /// The fraction of ideal at which devices of these speeds finish a job whose first x (from 0 to 1)
 /// costs `cost_up_to(x)`, of 1 in all.
-double dealt_efficiency(const std::vector<double>& speeds, const std::function<double(double)>& cost_up_to) {
+double dealt_efficiency(const std::vector<double>& speeds,
+                        const std::function<double(double)>& cost_up_to) {
   constexpr std::size_t items = 1'000'000;
   struct queued {
     std::size_t items;
     double seconds, end;
   };
-  yoke::detail::dealer dealer(std::vector(speeds.size(), yoke::detail::dealer::player{1, 1e-5, 1e9, items}), items, 1, true);
+  yoke::detail::dealer dealer(
+      std::vector(speeds.size(), yoke::detail::dealer::player{1, 1e-5, 1e9, items}), items, 1,
+      true);
   std::vector<std::deque<queued>> queues(speeds.size());
   std::size_t next = 0;
   double now = 0, total_speed = 0;
@@ -111,8 +120,11 @@ double dealt_efficiency(const std::vector<double>& speeds, const std::function<d
       const auto [begin, size] = dealer.take(d);
       if (size == 0) return;
       REQUIRE(begin == std::exchange(next, begin + size));
-      const double seconds = 1e-5 + (cost_up_to(static_cast<double>(next) / items) - cost_up_to(static_cast<double>(begin) / items)) / speeds[d];
-      queues[d].push_back({size, seconds, (queues[d].empty() ? now : queues[d].back().end) + seconds});
+      const double seconds = 1e-5 + (cost_up_to(static_cast<double>(next) / items) -
+                                     cost_up_to(static_cast<double>(begin) / items)) /
+                                        speeds[d];
+      queues[d].push_back(
+          {size, seconds, (queues[d].empty() ? now : queues[d].back().end) + seconds});
     }
   };
   for (std::size_t d = 0; d < speeds.size(); ++d) {
@@ -120,7 +132,8 @@ double dealt_efficiency(const std::vector<double>& speeds, const std::function<d
     total_speed += speeds[d];
   }
   while (true) {
-    const auto first = std::ranges::min_element(queues, {}, [](const auto& q) { return q.empty() ? 1e300 : q.front().end; });
+    const auto first = std::ranges::min_element(
+        queues, {}, [](const auto& q) { return q.empty() ? 1e300 : q.front().end; });
     if (first->empty()) break;
     const auto d = static_cast<std::size_t>(first - queues.begin());
     now = first->front().end;
@@ -133,14 +146,18 @@ double dealt_efficiency(const std::vector<double>& speeds, const std::function<d
 }
 
 TEST_CASE("dealt pieces balance uneven cost") {
-  for (const std::vector<double>& speeds : {std::vector{1.0, 0.36}, {0.1, 1, 0.3, 0.15}, {1, 1, 1, 1, 0.2, 0.2, 0.2, 0.02}}) {
+  for (const std::vector<double>& speeds :
+       {std::vector{1.0, 0.36}, {0.1, 1, 0.3, 0.15}, {1, 1, 1, 1, 0.2, 0.2, 0.2, 0.02}}) {
     CAPTURE(speeds.size());
     CHECK(dealt_efficiency(speeds, [](double x) { return x; }) > 0.97);
     CHECK(dealt_efficiency(speeds, [](double x) { return x * x * x; }) > 0.97);
-    CHECK(dealt_efficiency(speeds, [](double x) { return 1 - (1 - x) * (1 - x) * (1 - x); }) > 0.97);
+    CHECK(dealt_efficiency(speeds, [](double x) { return 1 - (1 - x) * (1 - x) * (1 - x); }) >
+          0.97);
     for (const double start : {0.0, 0.3, 0.6, 0.9}) {
       CAPTURE(start);
-      CHECK(dealt_efficiency(speeds, [=](double x) { return 0.2 * x + 8 * std::clamp(x - start, 0.0, 0.1); }) > 0.95);
+      CHECK(dealt_efficiency(speeds, [=](double x) {
+              return 0.2 * x + 8 * std::clamp(x - start, 0.0, 0.1);
+            }) > 0.95);
     }
   }
 }

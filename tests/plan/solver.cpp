@@ -17,23 +17,30 @@ std::vector<yoke::device_info> cards(const counts& memory) {
 
 struct given_costs {
   std::vector<yoke::cost> values;
-  [[nodiscard]] auto costs(std::span<const yoke::device_info>, const yoke::workload&) const { return values; }
+  [[nodiscard]] auto costs(std::span<const yoke::device_info>, const yoke::workload&) const {
+    return values;
+  }
 };
 
 struct given_split {
   counts values;
-  [[nodiscard]] auto split(std::span<const yoke::device_info>, const yoke::workload&) const { return yoke::partition(values); }
+  [[nodiscard]] auto split(std::span<const yoke::device_info>, const yoke::workload&) const {
+    return yoke::partition(values);
+  }
 };
 
 /// The definition of the split: deal one grain at a time to whoever would finish it first.
 template <class Finish>
-std::optional<counts> deal(const std::vector<yoke::device_info>& devices, const yoke::workload& work, Finish finish) {
+std::optional<counts> deal(const std::vector<yoke::device_info>& devices,
+                           const yoke::workload& work, Finish finish) {
   counts grains(devices.size());
   for (std::size_t dealt = 0; dealt < work.items; dealt += work.grain) {
     std::optional<std::size_t> best;
     for (std::size_t i = 0; i < devices.size(); ++i) {
-      const bool fits = work.fixed_bytes + (grains[i] + 1) * work.grain * work.bytes_per_item <= devices[i].available_memory;
-      if (fits && std::isfinite(finish(i, grains[i] + 1)) && (!best || finish(i, grains[i] + 1) < finish(*best, grains[*best] + 1)))
+      const bool fits = work.fixed_bytes + (grains[i] + 1) * work.grain * work.bytes_per_item <=
+                        devices[i].available_memory;
+      if (fits && std::isfinite(finish(i, grains[i] + 1)) &&
+          (!best || finish(i, grains[i] + 1) < finish(*best, grains[*best] + 1)))
         best = i;
     }
     if (!best) return {};
@@ -53,11 +60,14 @@ TEST_CASE("the solver agrees with dealing one grain at a time") {
     given_costs costs;
     for (std::size_t& bytes : memory) {
       bytes = random.below(3000);
-      weights.values.push_back(static_cast<double>(random.below(5) + weights.values.empty()) / (round % 2 == 0 ? 1 : 10));
-      costs.values.push_back({static_cast<double>(random.below(40)), static_cast<double>(random.below(8)) / 4});
+      weights.values.push_back(static_cast<double>(random.below(5) + weights.values.empty()) /
+                               (round % 2 == 0 ? 1 : 10));
+      costs.values.push_back(
+          {static_cast<double>(random.below(40)), static_cast<double>(random.below(8)) / 4});
     }
     const auto devices = cards(memory);
-    const yoke::workload work{random.below(400), 1 + random.below(9), random.below(12), random.below(2) * 500};
+    const yoke::workload work{random.below(400), 1 + random.below(9), random.below(12),
+                              random.below(2) * 500};
     const auto check = [&](const auto& policy, auto finish) {
       CAPTURE(round);
       if (const auto expected = deal(devices, work, finish)) {
@@ -66,7 +76,8 @@ TEST_CASE("the solver agrees with dealing one grain at a time") {
         CHECK_THROWS_AS(static_cast<void>(yoke::plan(policy, devices, work)), yoke::capacity_error);
       }
     };
-    check(weights, [&](std::size_t i, std::size_t k) { return static_cast<double>(k) / weights.values[i]; });
+    check(weights,
+          [&](std::size_t i, std::size_t k) { return static_cast<double>(k) / weights.values[i]; });
     check(costs, [&](std::size_t i, std::size_t k) {
       return costs.values[i].fixed + static_cast<double>(k * work.grain) * costs.values[i].per_item;
     });
@@ -75,19 +86,24 @@ TEST_CASE("the solver agrees with dealing one grain at a time") {
 
 TEST_CASE("small batches split as documented") {
   const auto four = cards({gib, gib, gib, gib});
-  CHECK(yoke::plan(yoke::memory_weighted{}, cards({24 * gib, 11 * gib, 11 * gib}), {4}).counts() == counts{2, 1, 1});
+  CHECK(yoke::plan(yoke::memory_weighted{}, cards({24 * gib, 11 * gib, 11 * gib}), {4}).counts() ==
+        counts{2, 1, 1});
   CHECK(yoke::plan(yoke::equal_split{}, four, {9}).counts() == counts{3, 2, 2, 2});
   CHECK(yoke::plan(yoke::throughput_weighted{}, four, {2}).counts() == counts{1, 1, 0, 0});
   CHECK(yoke::plan(yoke::equal_split{}, four, {0}).counts() == counts{0, 0, 0, 0});
-  CHECK(yoke::plan(yoke::fixed_weights{{1, 1, 0}}, cards({gib, gib, gib}), {32003, 128}).counts() == counts{16128, 15875, 0});
+  CHECK(yoke::plan(yoke::fixed_weights{{1, 1, 0}}, cards({gib, gib, gib}), {32003, 128}).counts() ==
+        counts{16128, 15875, 0});
 }
 
 TEST_CASE("totals are exact up to 2^63") {
   const auto two = cards({gib, gib});
   const std::size_t limit = std::size_t{1} << 63;
-  CHECK(yoke::plan(yoke::fixed_weights{{3, 1}}, two, {(std::size_t{1} << 32) + 5}).counts() == counts{3221225476, 1073741825});
-  CHECK(yoke::plan(yoke::equal_split{}, two, {limit - 1}).counts() == counts{limit / 2, limit / 2 - 1});
-  CHECK(yoke::plan(yoke::fixed_weights{{1e300, 1e-300}}, two, {limit, 7}).counts() == counts{limit, 0});
+  CHECK(yoke::plan(yoke::fixed_weights{{3, 1}}, two, {(std::size_t{1} << 32) + 5}).counts() ==
+        counts{3221225476, 1073741825});
+  CHECK(yoke::plan(yoke::equal_split{}, two, {limit - 1}).counts() ==
+        counts{limit / 2, limit / 2 - 1});
+  CHECK(yoke::plan(yoke::fixed_weights{{1e300, 1e-300}}, two, {limit, 7}).counts() ==
+        counts{limit, 0});
   CHECK_ERROR(invalid_argument, "2^63", yoke::plan(yoke::equal_split{}, two, {limit + 1}));
   CHECK_ERROR(invalid_argument, "2^63", yoke::partition({limit, 1}));
   CHECK_ERROR(invalid_argument, "2^63", yoke::partition({limit / 2, 1}) * 8);
@@ -96,7 +112,8 @@ TEST_CASE("totals are exact up to 2^63") {
 TEST_CASE("a fixed cost must be repaid") {
   const given_costs costs{{{10e-6, 1e-9}, {200e-6, 2e-9}}};
   CHECK(yoke::plan(costs, cards({gib, gib}), {100'000}).counts() == counts{100'000, 0});
-  CHECK(static_cast<double>(yoke::plan(costs, cards({gib, gib}), {1'000'000'000}).counts()[0]) == doctest::Approx(2e9 / 3).epsilon(1e-3));
+  CHECK(static_cast<double>(yoke::plan(costs, cards({gib, gib}), {1'000'000'000}).counts()[0]) ==
+        doctest::Approx(2e9 / 3).epsilon(1e-3));
 }
 
 TEST_CASE("memory caps the split") {
@@ -105,16 +122,21 @@ TEST_CASE("memory caps the split") {
   CHECK(yoke::max_items(devices, work) == 28672);
   CHECK(yoke::plan(yoke::equal_split{}, devices, work).counts() == counts{20480, 8192});
   ++work.items;
-  CHECK_ERROR(capacity_error, "1 too few (1.0 MiB). Use at most 28672 items", yoke::plan(yoke::equal_split{}, devices, work));
+  CHECK_ERROR(capacity_error, "1 too few (1.0 MiB). Use at most 28672 items",
+              yoke::plan(yoke::equal_split{}, devices, work));
   work.multi_pass = true;
   CHECK(yoke::plan(yoke::equal_split{}, devices, work).counts() == counts{14337, 14336});
-  CHECK_ERROR(capacity_error, "do not fit", yoke::plan(yoke::memory_weighted{}, cards({0, 0}), {5}));
-  CHECK_ERROR(capacity_error, "do not fit", yoke::plan(yoke::throughput_weighted{}, cards({0, 0}), {5, 1, 4}));
+  CHECK_ERROR(capacity_error, "do not fit",
+              yoke::plan(yoke::memory_weighted{}, cards({0, 0}), {5}));
+  CHECK_ERROR(capacity_error, "do not fit",
+              yoke::plan(yoke::throughput_weighted{}, cards({0, 0}), {5, 1, 4}));
 }
 
 TEST_CASE("whatever a policy returns is checked") {
   const auto two = cards({100, 100});
-  const auto with = [&](std::vector<double> weights) { return yoke::plan(yoke::fixed_weights{std::move(weights)}, two, {10}); };
+  const auto with = [&](std::vector<double> weights) {
+    return yoke::plan(yoke::fixed_weights{std::move(weights)}, two, {10});
+  };
   CHECK_ERROR(invalid_argument, "every weight is 0", with({0, 0}));
   CHECK_ERROR(invalid_argument, "weight 0 is nan", with({NAN, 1}));
   CHECK_ERROR(invalid_argument, "weight 0 is -1", with({-1, 2}));
@@ -145,11 +167,13 @@ TEST_CASE("imbalance is reported below three quarters") {
   const auto lines = yoke::detail::describe_imbalance(devices);
   REQUIRE(lines.size() == 2);
   CHECK_HAS(lines[0], "memory_weighted fits 2.00x");
-  CHECK_HAS(lines[1], "throughput_weighted is 2.50x as fast as equal_split, and memory_weighted 2.00x");
+  CHECK_HAS(lines[1],
+            "throughput_weighted is 2.50x as fast as equal_split, and memory_weighted 2.00x");
 }
 
 struct by_flops {
-  [[nodiscard]] std::vector<double> weights(std::span<const yoke::device_info> devices, const yoke::workload&) const {
+  [[nodiscard]] std::vector<double> weights(std::span<const yoke::device_info> devices,
+                                            const yoke::workload&) const {
     std::vector<double> all;
     for (const yoke::device_info& d : devices)
       all.push_back(1 / (1 / d.flops - 1e-12)); // Wrong for a card of 1 TFLOPS.
@@ -159,14 +183,18 @@ struct by_flops {
 
 struct restless {
   mutable double next = 1;
-  [[nodiscard]] std::vector<double> weights(std::span<const yoke::device_info>, const yoke::workload&) const { return {1, next *= 2}; }
+  [[nodiscard]] std::vector<double> weights(std::span<const yoke::device_info>,
+                                            const yoke::workload&) const {
+    return {1, next *= 2};
+  }
 };
 
 TEST_CASE("the conformance check passes the built-in policies and fails wrong ones") {
   CHECK(printed(yoke::check_policy(yoke::equal_split{})) == "passed 500 cases\n");
   CHECK(printed(yoke::check_policy(yoke::memory_weighted{})) == "passed 500 cases\n");
   CHECK(printed(yoke::check_policy(yoke::throughput_weighted{})) == "passed 500 cases\n");
-  CHECK(printed(yoke::check_policy(yoke::fixed_weights{{3, 0, 1}}, {.devices = 3})) == "passed 500 cases\n");
+  CHECK(printed(yoke::check_policy(yoke::fixed_weights{{3, 0, 1}}, {.devices = 3})) ==
+        "passed 500 cases\n");
   CHECK_HAS(printed(yoke::check_policy(by_flops{})), "must be finite");
   CHECK_HAS(printed(yoke::check_policy(restless{}, {.devices = 2})), "planning twice");
 }

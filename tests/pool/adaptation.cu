@@ -4,7 +4,9 @@
 
 namespace test::adaptation {
 
-double first_share(const yoke::partition& p) { return static_cast<double>(p.counts()[0]) / static_cast<double>(p.total()); }
+double first_share(const yoke::partition& p) {
+  return static_cast<double>(p.counts()[0]) / static_cast<double>(p.total());
+}
 
 void spin(yoke::shard& s) {
   const auto out = s.scratch<float>(1);
@@ -61,7 +63,8 @@ TEST_CASE("the report says when a smaller pool would be faster") {
     pool.run({50'000}, [](yoke::shard& s) { spin(s); });
     yoke::all_reduce(pool, g, std::plus{});
   }
-  CHECK_HAS(printed(pool.report()), "A smaller pool would be faster, if the work fits: devices = \"0\"");
+  CHECK_HAS(printed(pool.report()),
+            "A smaller pool would be faster, if the work fits: devices = \"0\"");
 }
 
 TEST_CASE("a display card's pieces stay far under its watchdog") {

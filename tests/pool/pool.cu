@@ -26,7 +26,8 @@ int doubled_sum(yoke::shard& s, const std::vector<int>& values) {
   const auto in = s.upload(std::span(values).subspan(s.begin(), s.size()));
   const auto out = s.scratch<int>(s.size());
   s.for_each(s.size(), [=] __host__ __device__(std::size_t i) { out[i] = 2 * in[i]; });
-  return s.visit([&](auto policy) { return thrust::reduce(policy, out.data(), out.data() + out.size()); });
+  return s.visit(
+      [&](auto policy) { return thrust::reduce(policy, out.data(), out.data() + out.size()); });
 }
 
 TEST_CASE("the largest batch really fits, and a larger one takes passes") {
@@ -40,7 +41,8 @@ TEST_CASE("the largest batch really fits, and a larger one takes passes") {
     later_passes += s.pass() > 0;
   };
   pool.run(work, body);
-  CHECK(sum.exchange(0) == 2 * std::reduce(values.begin(), values.begin() + std::ssize(values) / 5));
+  CHECK(sum.exchange(0) ==
+        2 * std::reduce(values.begin(), values.begin() + std::ssize(values) / 5));
   CHECK(later_passes == 0);
 
   work.items = values.size();
@@ -57,12 +59,13 @@ TEST_CASE("dynamic pieces cover the job once, on the devices that the policy all
   std::vector<std::atomic<int>> visits(10'007);
   counts taken(3);
   std::atomic<bool> is_on_grain = true;
-  const yoke::partition used = pool.run({.items = visits.size(), .grain = 8, .dynamic = true}, [&](yoke::shard& s) {
-    if (s.begin() % 8 != 0) is_on_grain = false;
-    taken[s.device()] += s.size();
-    for (std::size_t i = s.begin(); i < s.end(); ++i)
-      ++visits[i];
-  });
+  const yoke::partition used =
+      pool.run({.items = visits.size(), .grain = 8, .dynamic = true}, [&](yoke::shard& s) {
+        if (s.begin() % 8 != 0) is_on_grain = false;
+        taken[s.device()] += s.size();
+        for (std::size_t i = s.begin(); i < s.end(); ++i)
+          ++visits[i];
+      });
   CHECK(std::count(visits.begin(), visits.end(), 1) == 10'007);
   CHECK(is_on_grain);
   CHECK(used.counts() == taken);
@@ -72,12 +75,17 @@ TEST_CASE("dynamic pieces cover the job once, on the devices that the policy all
 TEST_CASE("the lowest device's exception is rethrown, and the pool goes on") {
   yoke::device_pool<yoke::equal_split> pool(options(3));
   const auto available = pool.devices()[1].available_memory;
-  CHECK_THROWS_WITH(pool.run({3}, [](yoke::shard& s) {
-    static_cast<void>(s.scratch<int>(1000));
-    if (s.device() > 0) throw std::runtime_error(std::to_string(s.device()));
-  }), "1");
+  CHECK_THROWS_WITH(pool.run({3},
+                             [](yoke::shard& s) {
+                               static_cast<void>(s.scratch<int>(1000));
+                               if (s.device() > 0)
+                                 throw std::runtime_error(std::to_string(s.device()));
+                             }),
+                    "1");
   CHECK_ERROR(invalid_argument, "inside a body", pool.run({3}, [&](yoke::shard&) { pool.wait(); }));
-  CHECK_ERROR(capacity_error, "budget", pool.each_device([](yoke::shard& s) { static_cast<void>(s.scratch<double>(SIZE_MAX / 4)); }));
+  CHECK_ERROR(capacity_error, "budget", pool.each_device([](yoke::shard& s) {
+    static_cast<void>(s.scratch<double>(SIZE_MAX / 4));
+  }));
   CHECK(pool.devices()[1].available_memory == available);
   CHECK(yoke::reduce(pool, std::vector{1, 2, 3}) == 6);
 }
@@ -103,7 +111,8 @@ TEST_CASE("threads take turns on one pool, and two pools share devices") {
 struct recorder : yoke::equal_split {
   std::vector<yoke::timing> seen;
   std::thread::id thread;
-  void observe(std::span<const yoke::device_info>, const yoke::workload&, std::span<const yoke::timing> timings) {
+  void observe(std::span<const yoke::device_info>, const yoke::workload&,
+               std::span<const yoke::timing> timings) {
     seen.assign(timings.begin(), timings.end());
     thread = std::this_thread::get_id();
   }
@@ -145,8 +154,10 @@ TEST_CASE("the report and the trace stay bounded, and names stay text") {
 }
 
 TEST_CASE("bad options are named") {
-  CHECK_ERROR(invalid_argument, "memory_fraction is 1.5", yoke::device_pool({.memory_fraction = 1.5}));
-  CHECK_ERROR(invalid_argument, "\"fast\" in pool_options::devices", yoke::device_pool({.devices = "fast"}));
+  CHECK_ERROR(invalid_argument, "memory_fraction is 1.5",
+              yoke::device_pool({.memory_fraction = 1.5}));
+  CHECK_ERROR(invalid_argument, "\"fast\" in pool_options::devices",
+              yoke::device_pool({.devices = "fast"}));
   const scoped_variable variable("YOKE_DEVICES", "2-1");
   CHECK_ERROR(invalid_argument, "\"2-1\" in YOKE_DEVICES", yoke::device_pool());
 }

@@ -29,7 +29,9 @@ std::string message_of(Call call) {
   return "(nothing was thrown)";
 }
 
-inline bool has(const std::string& text, const std::string& part) { return text.find(part) != std::string::npos; }
+inline bool has(const std::string& text, const std::string& part) {
+  return text.find(part) != std::string::npos;
+}
 
 template <class T>
 std::string printed(const T& value) {
@@ -55,7 +57,8 @@ public:
   std::vector<T> values(std::size_t n, int low = -50, int high = 50) {
     std::vector<T> all(n);
     for (T& value : all)
-      value = static_cast<T>(low + static_cast<int>(below(static_cast<std::size_t>(high - low) + 1)));
+      value =
+          static_cast<T>(low + static_cast<int>(below(static_cast<std::size_t>(high - low) + 1)));
     return all;
   }
 
@@ -81,11 +84,12 @@ private:
 
 } // namespace test
 
-#define CHECK_HAS(text, part) \
-  do { \
-    const std::string checked_text = (text); \
-    CHECK_MESSAGE(test::has(checked_text, part), checked_text); \
+#define CHECK_HAS(text, part)                                                                      \
+  do {                                                                                             \
+    const std::string checked_text = (text);                                                       \
+    CHECK_MESSAGE(test::has(checked_text, part), checked_text);                                    \
   } while (false)
 
 /// The statement throws that error, and its message has that part.
-#define CHECK_ERROR(Error, part, ...) CHECK_HAS(test::message_of<yoke::Error>([&] { static_cast<void>(__VA_ARGS__); }), part)
+#define CHECK_ERROR(Error, part, ...)                                                              \
+  CHECK_HAS(test::message_of<yoke::Error>([&] { static_cast<void>(__VA_ARGS__); }), part)

@@ -14,7 +14,8 @@ namespace test {
 
 /// `n` devices: distinct GPUs as far as there are any, with every second a CPU in a mixed program.
 inline std::string device_list(std::size_t n) {
-  const auto gpus = static_cast<std::size_t>(std::ranges::count(yoke::list_devices(), yoke::device_kind::gpu, &yoke::device_info::kind));
+  const auto gpus = static_cast<std::size_t>(
+      std::ranges::count(yoke::list_devices(), yoke::device_kind::gpu, &yoke::device_info::kind));
   std::string list;
   for (std::size_t i = 0; i < n; ++i) {
     const bool is_cpu = gpus == 0 || (yoke::detail::has_cpu && i % 2 == 1);
@@ -60,7 +61,9 @@ struct affine {
 };
 
 struct compose {
-  __host__ __device__ affine operator()(affine f, affine g) const { return {f.a * g.a, f.b * g.a + g.b}; }
+  __host__ __device__ affine operator()(affine f, affine g) const {
+    return {f.a * g.a, f.b * g.a + g.b};
+  }
 };
 
 inline std::vector<affine> affines(std::size_t n, dice& random) {
@@ -72,7 +75,9 @@ inline std::vector<affine> affines(std::size_t n, dice& random) {
 
 struct is_odd {
   template <class T>
-  __host__ __device__ bool operator()(T v) const { return v % 2 != 0; }
+  __host__ __device__ bool operator()(T v) const {
+    return v % 2 != 0;
+  }
 };
 
 struct twice {
@@ -80,11 +85,14 @@ struct twice {
 };
 
 template <class T>
-T sum_of(const std::vector<T>& values) { return std::accumulate(values.begin(), values.end(), T{}); }
+T sum_of(const std::vector<T>& values) {
+  return std::accumulate(values.begin(), values.end(), T{});
+}
 
 /// Fills each copy with values of its own.
 template <class T>
-void assign_copies(yoke::pool_base& pool, yoke::replicated<T>& g, const std::vector<std::vector<T>>& copies) {
+void assign_copies(yoke::pool_base& pool, yoke::replicated<T>& g,
+                   const std::vector<std::vector<T>>& copies) {
   pool.each_device([&](yoke::shard& s) {
     const auto from = s.upload(copies[s.device()]);
     yoke::detail::access::device_of(s).main.copy(g.on(s).data(), from.data(), from.size_bytes());

@@ -27,7 +27,8 @@ TEST_CASE("a device with no items is not read") {
   CHECK(g.to_host(1) == std::vector<float>{11, 22});
   yoke::all_reduce(pool, g, std::multiplies{}, yoke::partition({0, 0, 0}));
   CHECK(g.to_host(2) == std::vector<float>{1, 1});
-  CHECK_ERROR(invalid_argument, "2 counts for 3", yoke::all_reduce(pool, g, std::plus{}, yoke::partition({1, 1})));
+  CHECK_ERROR(invalid_argument, "2 counts for 3",
+              yoke::all_reduce(pool, g, std::plus{}, yoke::partition({1, 1})));
   CHECK_ERROR(invalid_argument, "no device 3", yoke::broadcast(pool, g, 3));
 }
 
@@ -42,7 +43,10 @@ TEST_CASE_TEMPLATE("16-bit floats are reduced", T, __half, __nv_bfloat16) {
 
 struct first_only {
   int* offers;
-  [[nodiscard]] yoke::route route_between(const yoke::device_info&, const yoke::device_info&) const { return yoke::route::staged; }
+  [[nodiscard]] yoke::route route_between(const yoke::device_info&,
+                                          const yoke::device_info&) const {
+    return yoke::route::staged;
+  }
   bool take_over(const yoke::collective&) { return ++*offers == 1; } // And does nothing.
   void abort() {}
 };

@@ -6,7 +6,8 @@
 namespace test {
 
 template <class T, class Op>
-void check_reductions(yoke::pool_base& pool, const std::vector<std::vector<T>>& copies, Op op, const yoke::partition& cut, dice& random) {
+void check_reductions(yoke::pool_base& pool, const std::vector<std::vector<T>>& copies, Op op,
+                      const yoke::partition& cut, dice& random) {
   const std::size_t root = random.below(pool.size());
   counts used(pool.size());
   for (std::size_t& items : used)

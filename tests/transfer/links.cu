@@ -11,8 +11,12 @@ namespace test::links {
 using staged_pool = yoke::device_pool<yoke::equal_split, yoke::host_staged_reducer>;
 using direct_pool = yoke::device_pool<yoke::equal_split, yoke::p2p_reducer>;
 
-yoke::pool_options small(const char* list = "all") { return {.devices = list, .memory_limit = 2 * mib}; }
-yoke::pool_options impatient() { return {.memory_limit = mib, .deadline = std::chrono::milliseconds(500)}; }
+yoke::pool_options small(const char* list = "all") {
+  return {.devices = list, .memory_limit = 2 * mib};
+}
+yoke::pool_options impatient() {
+  return {.memory_limit = mib, .deadline = std::chrono::milliseconds(500)};
+}
 
 void exercise(yoke::pool_base& pool) {
   dice random(11);
@@ -29,8 +33,11 @@ TEST_CASE("without peer access everything is staged") {
   if (!on_rig("4xt4 p2p=none")) return;
   yoke::device_pool pool(small());
   exercise(pool);
-  CHECK_HAS(printed(pool.report()), "links: 0-1 0-2 1-2 0-3 1-3 2-3 staged through the host (no peer access)");
-  CHECK_ERROR(device_error, "device 0 (Tesla T4) and device 1 (Tesla T4) cannot copy directly: no peer access", direct_pool(small()));
+  CHECK_HAS(printed(pool.report()),
+            "links: 0-1 0-2 1-2 0-3 1-3 2-3 staged through the host (no peer access)");
+  CHECK_ERROR(device_error,
+              "device 0 (Tesla T4) and device 1 (Tesla T4) cannot copy directly: no peer access",
+              direct_pool(small()));
 }
 
 TEST_CASE("each reducer keeps to its route") {
@@ -67,10 +74,12 @@ TEST_CASE("a link that hangs is given up at the deadline") {
     staged_pool staged(small());
     CHECK(all_reduced(staged) == 2);
     yoke::device_pool pool(impatient());
-    CHECK_ERROR(device_error, "YOKE_P2P=0 in the environment, or use yoke::host_staged_reducer", all_reduced(pool));
+    CHECK_ERROR(device_error, "YOKE_P2P=0 in the environment, or use yoke::host_staged_reducer",
+                all_reduced(pool));
     CHECK_ERROR(device_error, "did not end within", pool.wait());
+    CHECK_ERROR(device_error, "did not end within", direct_pool(impatient()));
+    CHECK(all_reduced(staged) == 2);
   }
-  if (on_rig("3xt4 p2p=hang")) CHECK_ERROR(device_error, "did not end within", direct_pool(impatient()));
   if (on_rig("2xt4")) {
     yoke::device_pool pool(impatient());
     CHECK(all_reduced(pool) == 2);
@@ -136,7 +145,8 @@ TEST_CASE("NCCL carries what it can, and leaves no stray context") {
 
 TEST_CASE("NCCL's failures are errors or are avoided") {
   if (on_rig("2xt4 nccl=fails")) CHECK_ERROR(device_error, "--shm-size", nccl_pool(small()));
-  if (on_rig("2xt4 p2p=hang")) CHECK_ERROR(device_error, "NCCL_P2P_DISABLE=1", nccl_pool(impatient()));
+  if (on_rig("2xt4 p2p=hang"))
+    CHECK_ERROR(device_error, "NCCL_P2P_DISABLE=1", nccl_pool(impatient()));
   if (on_rig("2xt4 p2p=corrupt")) {
     nccl_pool pool(small());
     exercise(pool);

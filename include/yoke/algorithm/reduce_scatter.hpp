@@ -27,7 +27,8 @@ void reduce_to_memory(pool_base& pool, const G& g, Op op, const partition* used,
   workload elements;
   elements.items = g.size();
   elements.streamed = true; // So that a card on a slow link downloads little.
-  const storage pieces(copies.owner, plan(throughput_weighted{}, copies.owner->infos(), elements), copies.element_bytes, "reducing to the host");
+  const storage pieces(copies.owner, plan(throughput_weighted{}, copies.owner->infos(), elements),
+                       copies.element_bytes, "reducing to the host");
   scatter_reduction<copy_value_t<G>>(call, copies, pieces, op);
   pieces.download(result, pieces.cut, memory_kind::pageable);
 }

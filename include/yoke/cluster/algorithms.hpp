@@ -32,7 +32,8 @@ template <class T, class In, class F, class Op>
 T reduce_over(team& t, const char* label, const In& in, F f, T init, Op op) {
   seed<T> own{};
   on_own_part<void(F, T, Op)>(t, label, in, [&](const auto& range) {
-    if (const std::optional<T> sum = reduce_range<T>(t.pool, label, range, f, {}, op)) own = {*sum, true};
+    if (const std::optional<T> sum = reduce_range<T>(t.pool, label, range, f, {}, op))
+      own = {*sum, true};
   });
   t.ranks.agree(text({label, " to ", sizeof(T), " bytes"}));
   std::vector<partial<T>> parts{{0, init}};
@@ -57,12 +58,15 @@ void for_each(cluster& all, In&& in, F f) {
 }
 
 /// The same result on every rank.
-template <detail::input_range In, detail::element T = detail::value_t<In>, detail::functor<T, T, T> Op = ::cuda::std::plus<>>
+template <detail::input_range In, detail::element T = detail::value_t<In>,
+          detail::functor<T, T, T> Op = ::cuda::std::plus<>>
 [[nodiscard]] T reduce(cluster& all, const In& in, T init = {}, Op op = {}) {
-  return detail::reduce_over(detail::access::inside(all), "reduce", in, detail::unchanged{}, init, op);
+  return detail::reduce_over(detail::access::inside(all), "reduce", in, detail::unchanged{}, init,
+                             op);
 }
 
-template <detail::input_range In, detail::element T, detail::functor<T, const detail::value_t<In>&> F, detail::functor<T, T, T> Op>
+template <detail::input_range In, detail::element T,
+          detail::functor<T, const detail::value_t<In>&> F, detail::functor<T, T, T> Op>
 [[nodiscard]] T transform_reduce(cluster& all, const In& in, F f, T init, Op op) {
   return detail::reduce_over(detail::access::inside(all), "transform_reduce", in, f, init, op);
 }
@@ -72,8 +76,10 @@ template <detail::real_range In>
 [[nodiscard]] detail::value_t<In> reproducible_sum(cluster& all, const In& in) {
   detail::team& t = detail::access::inside(all);
   detail::exact_sum<detail::value_t<In>> own{}, total{};
-  t.ranks.together(detail::text({"reproducible_sum to ", sizeof(detail::value_t<In>), " bytes"}), [&] { own = detail::sum_exactly(t.pool, in); });
-  MPI_Allreduce(MPI_IN_PLACE, own.limbs.data(), static_cast<int>(own.limbs.size()), MPI_UINT64_T, MPI_SUM, t.ranks.world.get());
+  t.ranks.together(detail::text({"reproducible_sum to ", sizeof(detail::value_t<In>), " bytes"}),
+                   [&] { own = detail::sum_exactly(t.pool, in); });
+  MPI_Allreduce(MPI_IN_PLACE, own.limbs.data(), static_cast<int>(own.limbs.size()), MPI_UINT64_T,
+                MPI_SUM, t.ranks.world.get());
   total.add(own);
   return total.rounded();
 }

@@ -96,7 +96,8 @@ private:
     for (const std::string& note : part.notes)
       all.notes.push_back(detail::text({"Rank ", rank, ": ", note}));
     using bytes = traffic_report;
-    for (const auto count : {&bytes::from_host, &bytes::to_host, &bytes::direct, &bytes::staged, &bytes::by_reducer, &bytes::between_machines})
+    for (const auto count : {&bytes::from_host, &bytes::to_host, &bytes::direct, &bytes::staged,
+                             &bytes::by_reducer, &bytes::between_machines})
       all.bytes.*count += part.bytes.*count;
   }
 };

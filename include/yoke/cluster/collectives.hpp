@@ -20,21 +20,26 @@ public:
   std::exception_ptr thrown; ///< A rank that fails goes on exchanging, so that nobody waits for it.
   std::size_t sent_bytes = 0;
 
-  rank_combiner(core& pool, std::size_t element_bytes, folder fold) : pool_(pool), element_bytes_(element_bytes), fold_(std::move(fold)) {}
+  rank_combiner(core& pool, std::size_t element_bytes, folder fold)
+      : pool_(pool), element_bytes_(element_bytes), fold_(std::move(fold)) {}
 
   /// Only ranks that `give` are read. Returns whether any did.
   bool combine(const communicator& ranks, std::span<std::byte> values, bool gives) {
     if (ranks.size() == 1) return gives;
     const partition givers(ranks.gather(std::size_t{gives}));
-    const std::size_t n = values.size() / element_bytes_, most = std::max<std::size_t>((64 << 20) / element_bytes_, 1);
+    const std::size_t n = values.size() / element_bytes_,
+                      most = std::max<std::size_t>((64 << 20) / element_bytes_, 1);
     for (std::size_t at = 0; at < n && givers.total() > 0; at += most) {
       const std::size_t count = std::min(most, n - at);
-      const partition slices = partition(solve(std::vector(ranks.size(), lane{.cap = count}), count)) * element_bytes_;
+      const partition slices =
+          partition(solve(std::vector(ranks.size(), lane{.cap = count}), count)) * element_bytes_;
       const std::size_t own = slices.counts()[ranks.rank()];
       std::byte* const data = &values[at * element_bytes_];
       std::vector<std::byte> rows(own * givers.total());
       ranks.transpose(data, slices * gives, rows.data(), givers * own);
-      if (!thrown) thrown = quorum::attempt([&] { fold(rows, givers.total(), data + slices.offset(ranks.rank())); });
+      if (!thrown)
+        thrown = quorum::attempt(
+            [&] { fold(rows, givers.total(), data + slices.offset(ranks.rank())); });
       ranks.share(data, slices);
       sent_bytes += (gives ? slices.total() - own : 0) + own * (ranks.size() - 1);
     }
@@ -48,19 +53,25 @@ private:
 
   void fold(const std::vector<std::byte>& rows, std::size_t row_count, std::byte* result) {
     const auto turn = pool_.turn();
-    pool_.on_devices("all_reduce: ranks", only_on(0, pool_.size()), [&](shard& s) {
-      device& d = access::device_of(s);
-      const std::size_t length = rows.size() / row_count;
-      const std::size_t stride = std::max<std::size_t>(std::min(d.mem.staging_bytes() / 4 / row_count, length) / element_bytes_, 1) * element_bytes_;
-      std::byte* const room = s.scratch<std::byte>(stride * row_count).data();
-      for (std::size_t at = 0; at < length; at += stride) {
-        const std::size_t bytes = std::min(stride, length - at);
-        for (std::size_t r = 0; r < row_count; ++r)
-          deposit(d, room + r * stride, &rows[r * length + at], bytes);
-        fold_(d, {room, row_count, stride, row_count, nullptr, room, bytes / element_bytes_});
-        fetch(d, result + at, room, bytes);
-      }
-    }, true);
+    pool_.on_devices(
+        "all_reduce: ranks", only_on(0, pool_.size()),
+        [&](shard& s) {
+          device& d = access::device_of(s);
+          const std::size_t length = rows.size() / row_count;
+          const std::size_t stride =
+              std::max<std::size_t>(
+                  std::min(d.mem.staging_bytes() / 4 / row_count, length) / element_bytes_, 1) *
+              element_bytes_;
+          std::byte* const room = s.scratch<std::byte>(stride * row_count).data();
+          for (std::size_t at = 0; at < length; at += stride) {
+            const std::size_t bytes = std::min(stride, length - at);
+            for (std::size_t r = 0; r < row_count; ++r)
+              deposit(d, room + r * stride, &rows[r * length + at], bytes);
+            fold_(d, {room, row_count, stride, row_count, nullptr, room, bytes / element_bytes_});
+            fetch(d, result + at, room, bytes);
+          }
+        },
+        true);
   }
 };
 
@@ -84,7 +95,8 @@ void all_reduce(cluster& all, G&& g, Op op, const std::optional<partition>& used
   using namespace detail;
   using T = copy_value_t<G>;
   team& t = access::inside(all);
-  const std::string call = text({"all_reduce of ", g.size(), " elements of ", sizeof(T), " bytes", used && used->total() == 0 ? " from no device" : ""});
+  const std::string call = text({"all_reduce of ", g.size(), " elements of ", sizeof(T), " bytes",
+                                 used && used->total() == 0 ? " from no device" : ""});
   const bool stays_local = all.ranks() == 1 || (used && used->total() == 0);
   std::vector<std::byte> bytes;
   bool gives = false;
@@ -113,7 +125,8 @@ template <detail::writable_copies G>
 void broadcast(cluster& all, G&& g, std::size_t root = 0) {
   using namespace detail;
   team& t = access::inside(all);
-  const std::string call = text({"broadcast of ", g.size() * sizeof(copy_value_t<G>), " bytes from device ", root});
+  const std::string call =
+      text({"broadcast of ", g.size() * sizeof(copy_value_t<G>), " bytes from device ", root});
   std::vector<std::byte> bytes;
   t.ranks.together(call, [&] {
     const shards& copies = access::inside(g);
@@ -123,7 +136,8 @@ void broadcast(cluster& all, G&& g, std::size_t root = 0) {
     if (const std::size_t local = root - all.first_device(); local < t.pool.size())
       copies.download(bytes.data(), only_on(local, t.pool.size(), g.size()), memory_kind::pageable);
   });
-  const std::size_t rank = team::holder(t.devices_by_rank, root), home = team::holder(t.ranks_by_machine, rank);
+  const std::size_t rank = team::holder(t.devices_by_rank, root),
+                    home = team::holder(t.ranks_by_machine, rank);
   const bool is_home = home == team::holder(t.ranks_by_machine, all.rank());
   if (is_home) t.machine->broadcast(bytes, rank - t.ranks_by_machine.offset(home));
   if (t.machine->rank() == 0) t.leaders->broadcast(bytes, home);

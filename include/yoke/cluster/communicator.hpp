@@ -44,7 +44,8 @@ public:
 
   void broadcast(std::span<std::byte> bytes, std::size_t root) const {
     for (std::size_t at = 0; at < bytes.size(); at += INT_MAX)
-      MPI_Bcast(&bytes[at], static_cast<int>(std::min<std::size_t>(INT_MAX, bytes.size() - at)), MPI_BYTE, static_cast<int>(root), comm_);
+      MPI_Bcast(&bytes[at], static_cast<int>(std::min<std::size_t>(INT_MAX, bytes.size() - at)),
+                MPI_BYTE, static_cast<int>(root), comm_);
   }
 
   [[nodiscard]] std::string broadcast(std::string s, std::size_t root) const {
@@ -58,7 +59,8 @@ public:
   /// Each rank has filled its own part of `all`, and gets the others'. Under 2 GiB in all.
   void share(std::byte* all, const partition& bytes) const {
     const extents parts(bytes);
-    MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_BYTE, all, parts.counts.data(), parts.offsets.data(), MPI_BYTE, comm_);
+    MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_BYTE, all, parts.counts.data(), parts.offsets.data(),
+                   MPI_BYTE, comm_);
   }
 
   /// Every rank's value, in order.
@@ -81,9 +83,11 @@ public:
   }
 
   /// Sends part r of `out` to rank r, and receives part r of `in` from it. Under 2 GiB in all.
-  void transpose(const std::byte* out, const partition& out_bytes, std::byte* in, const partition& in_bytes) const {
+  void transpose(const std::byte* out, const partition& out_bytes, std::byte* in,
+                 const partition& in_bytes) const {
     const extents sent(out_bytes), received(in_bytes);
-    MPI_Alltoallv(out, sent.counts.data(), sent.offsets.data(), MPI_BYTE, in, received.counts.data(), received.offsets.data(), MPI_BYTE, comm_);
+    MPI_Alltoallv(out, sent.counts.data(), sent.offsets.data(), MPI_BYTE, in,
+                  received.counts.data(), received.offsets.data(), MPI_BYTE, comm_);
   }
 
 private:

@@ -15,8 +15,9 @@ namespace yoke::detail {
 template <class IO, class T>
 void visit_members(IO& io, T& x) {
   if constexpr (std::is_same_v<T, device_info>) {
-    io(x.name, x.total_memory, x.available_memory, x.flops, x.memory_bandwidth, x.link_bandwidth, x.kind, x.ordinal, x.uuid,
-       x.pci_bus_id, x.latency, x.threads, x.compute_capability, x.display, x.problem);
+    io(x.name, x.total_memory, x.available_memory, x.flops, x.memory_bandwidth, x.link_bandwidth,
+       x.kind, x.ordinal, x.uuid, x.pci_bus_id, x.latency, x.threads, x.compute_capability,
+       x.display, x.problem);
   } else if constexpr (std::is_same_v<T, link_info>) {
     io(x.a, x.b, x.way, x.reason, x.bandwidth, x.bytes);
   } else if constexpr (std::is_same_v<T, pool_report>) {
@@ -37,7 +38,9 @@ struct packer {
 
   void raw(const void* from, std::size_t n) { bytes.append(static_cast<const char*>(from), n); }
   template <class... T>
-  void operator()(T&... members) { (visit_members(*this, members), ...); }
+  void operator()(T&... members) {
+    (visit_members(*this, members), ...);
+  }
 };
 
 struct unpacker {
@@ -45,7 +48,9 @@ struct unpacker {
 
   void raw(void* to, std::size_t n) { bytes.remove_prefix(bytes.copy(static_cast<char*>(to), n)); }
   template <class... T>
-  void operator()(T&... members) { (visit_members(*this, members), ...); }
+  void operator()(T&... members) {
+    (visit_members(*this, members), ...);
+  }
 };
 
 template <class T>

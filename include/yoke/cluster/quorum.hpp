@@ -35,7 +35,8 @@ struct failure {
       if (dynamic_cast<const no_device_error*>(&e) != nullptr) kind = type::no_device;
       if (dynamic_cast<const cancelled*>(&e) != nullptr) kind = type::cancel;
       if (const auto* full = dynamic_cast<const capacity_error*>(&e))
-        std::tie(kind, needed, available) = std::tuple(type::capacity, full->needed(), full->available());
+        std::tie(kind, needed, available) =
+            std::tuple(type::capacity, full->needed(), full->available());
       if (const auto* broken = dynamic_cast<const device_error*>(&e))
         std::tie(kind, ordinal, code) = std::tuple(type::device, broken->ordinal(), broken->code());
     } catch (...) {
@@ -85,9 +86,11 @@ public:
   void agree(const std::string& call, const std::exception_ptr& thrown = nullptr) {
     if (!is_mpi_running()) throw invalid_argument("a cluster was used after MPI_Finalize.");
     const std::uint64_t hash = stable_hash(call);
-    const auto [least, inverted_most, failed] = departed_ == nobody ? vote(hash, thrown != nullptr, false) : ballot{};
+    const auto [least, inverted_most, failed] =
+        departed_ == nobody ? vote(hash, thrown != nullptr, false) : ballot{};
     if (departed_ != nobody)
-      throw error(text({"rank ", departed_, " has left the cluster, perhaps by an exception, so ", call, " cannot be done."}));
+      throw error(text({"rank ", departed_, " has left the cluster, perhaps by an exception, so ",
+                        call, " cannot be done."}));
     if (failed != nobody) {
       failure first = failed == world.rank() ? failure(thrown) : failure();
       first.pass_through(unpacker{world.broadcast(first.pass_through(packer{}).bytes, failed)});
@@ -95,13 +98,18 @@ public:
     }
     if (least == ~inverted_most) return;
     const std::vector<std::string> calls = world.gather(call);
-    const auto odd = std::ranges::find_if(calls, [&](const std::string& c) { return c != calls[0]; });
-    throw invalid_argument(text({"the ranks disagree: rank 0 asked for ", calls[0], ", and rank ", odd - calls.begin(), " for ", *odd,
-                                 ". Every rank must make the same calls, with the same workloads and policy."}));
+    const auto odd =
+        std::ranges::find_if(calls, [&](const std::string& c) { return c != calls[0]; });
+    throw invalid_argument(
+        text({"the ranks disagree: rank 0 asked for ", calls[0], ", and rank ", odd - calls.begin(),
+              " for ", *odd,
+              ". Every rank must make the same calls, with the same workloads and policy."}));
   }
 
   /// Runs this rank's part of a call, and then agrees on its outcome.
-  void together(const std::string& call, const std::function<void()>& part) { agree(call, attempt(part)); }
+  void together(const std::string& call, const std::function<void()>& part) {
+    agree(call, attempt(part));
+  }
 
   static std::exception_ptr attempt(const std::function<void()>& part) noexcept {
     try {
@@ -121,13 +129,15 @@ private:
 
   static MPI_Comm checked(MPI_Comm comm) {
     if (!is_mpi_running())
-      throw invalid_argument("a cluster needs MPI. Call MPI_Init_thread first, with MPI_THREAD_FUNNELED or more.");
+      throw invalid_argument(
+          "a cluster needs MPI. Call MPI_Init_thread first, with MPI_THREAD_FUNNELED or more.");
     if (comm == MPI_COMM_NULL) throw invalid_argument("a cluster cannot be made on MPI_COMM_NULL.");
     return comm;
   }
 
   ballot vote(std::uint64_t hash, bool has_failed, bool leaves) {
-    std::array<std::uint64_t, 4> votes{hash, ~hash, has_failed ? world.rank() : nobody, leaves ? world.rank() : nobody};
+    std::array<std::uint64_t, 4> votes{hash, ~hash, has_failed ? world.rank() : nobody,
+                                       leaves ? world.rank() : nobody};
     MPI_Allreduce(MPI_IN_PLACE, votes.data(), votes.size(), MPI_INT64_T, MPI_MIN, world.get());
     departed_ = votes[3];
     return {votes[0], votes[1], votes[2]};

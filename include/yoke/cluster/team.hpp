@@ -26,11 +26,11 @@ class team {
 public:
   pool_base& pool;
   quorum ranks;
-  std::vector<device_info> devices;     ///< Of every rank, in order.
+  std::vector<device_info> devices; ///< Of every rank, in order.
   partition devices_by_rank;
-  partition ranks_by_machine;           ///< Consecutive ranks on one machine are a group.
-  std::optional<communicator> machine;  ///< This rank's group.
-  std::optional<communicator> leaders;  ///< The first of each group; unused on the others.
+  partition ranks_by_machine;          ///< Consecutive ranks on one machine are a group.
+  std::optional<communicator> machine; ///< This rank's group.
+  std::optional<communicator> leaders; ///< The first of each group; unused on the others.
   ledger history;
   std::vector<std::string> notes;
   std::size_t sent_bytes = 0; ///< Of buffers, to other groups.
@@ -51,7 +51,8 @@ public:
       const auto theirs = unpack<std::vector<device_info>>(packed);
       for (device_info d : theirs) {
         d.name += text({" on rank ", counts.size()});
-        d.uuid += text({"@", counts.size()}); // Keeps its speeds apart from those of the pool alone.
+        d.uuid +=
+            text({"@", counts.size()}); // Keeps its speeds apart from those of the pool alone.
         devices.push_back(std::move(d));
       }
       counts.push_back(theirs.size());
@@ -59,7 +60,9 @@ public:
     devices_by_rank = partition(std::move(counts));
   }
 
-  [[nodiscard]] std::size_t first_device() const { return devices_by_rank.offset(ranks.world.rank()); }
+  [[nodiscard]] std::size_t first_device() const {
+    return devices_by_rank.offset(ranks.world.rank());
+  }
 
   /// The index of the part of `p` that holds item `i`.
   static std::size_t holder(const partition& p, std::size_t i) {
@@ -78,11 +81,15 @@ public:
 
   /// Every rank computes it, from the same numbers, and they check that they did.
   partition plan(const workload& work) {
-    const std::string call = text({"\"", display_name(work.name), "\" of ", work.items, " items (grain ", work.grain, ", ", work.bytes_per_item,
-                                   " + ", work.fixed_bytes, " bytes", work.multi_pass ? ", multi_pass" : "", work.dynamic ? ", dynamic" : "", ")"});
+    const std::string call =
+        text({"\"", display_name(work.name), "\" of ", work.items, " items (grain ", work.grain,
+              ", ", work.bytes_per_item, " + ", work.fixed_bytes, " bytes",
+              work.multi_pass ? ", multi_pass" : "", work.dynamic ? ", dynamic" : "", ")"});
     if (work.bytes_per_item > 0 || work.fixed_bytes > 0) {
       std::vector<std::size_t> memory(devices.size());
-      ranks.together(call, [&] { std::ranges::copy(available_memory(pool.devices()), &memory[first_device()]); });
+      ranks.together(call, [&] {
+        std::ranges::copy(available_memory(pool.devices()), &memory[first_device()]);
+      });
       share(memory);
       for (std::size_t i = 0; i < devices.size(); ++i)
         devices[i].available_memory = memory[i];
@@ -93,7 +100,9 @@ public:
       split = core_of(pool).policy->plan(devices, work);
     });
     const std::string counts = partition_text(split);
-    ranks.agree(call + " split " + (counts.size() < 100 ? counts : text({"#", stable_hash(counts)})), thrown);
+    ranks.agree(call + " split " +
+                    (counts.size() < 100 ? counts : text({"#", stable_hash(counts)})),
+                thrown);
     return split;
   }
 
@@ -111,8 +120,11 @@ public:
       part(own);
       local.wait(); // Only then is a lost device known.
       for (const timing& t : local.keeper.last_timings)
-        shared[first_device() + t.device] = {t.items, t.seconds,
-                                             static_cast<std::uint32_t>(local.keeper.history.records.at(work.name).shares[t.device].passes), t.warm};
+        shared[first_device() + t.device] = {
+            t.items, t.seconds,
+            static_cast<std::uint32_t>(
+                local.keeper.history.records.at(work.name).shares[t.device].passes),
+            t.warm};
     });
     share(shared);
     return learn(work, shared);
@@ -132,7 +144,8 @@ private:
       ++sizes.back();
     }
     ranks_by_machine = partition(std::move(sizes));
-    machine.emplace(ranks.world.get(), static_cast<int>(holder(ranks_by_machine, ranks.world.rank())));
+    machine.emplace(ranks.world.get(),
+                    static_cast<int>(holder(ranks_by_machine, ranks.world.rank())));
     leaders.emplace(ranks.world.get(), machine->rank() == 0 ? 0 : 1);
   }
 
@@ -151,7 +164,8 @@ private:
     ranks.together("a new cluster", [&] {
       if (!may_divide || sharers == 1 || own.size() == 1) return;
       if (local.use_count() > 1) {
-        notes.emplace_back("Its GPUs are shared with other ranks, as the pool had containers already. Make the cluster first.");
+        notes.emplace_back("Its GPUs are shared with other ranks, as the pool had containers "
+                           "already. Make the cluster first.");
         return;
       }
       std::string list;
@@ -175,7 +189,8 @@ private:
       longest = std::max(longest, t.seconds);
     }
     ++record.calls;
-    ledger::note_call(record, work.dynamic ? split_kind::dealt : split_kind::planned, work.items, longest);
+    ledger::note_call(record, work.dynamic ? split_kind::dealt : split_kind::planned, work.items,
+                      longest);
     const auto turn = core_of(pool).turn();
     if (!timings.empty()) core_of(pool).policy->observe(devices, work, timings);
     return partition(std::move(counts));

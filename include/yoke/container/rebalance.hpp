@@ -27,7 +27,8 @@ inline namespace YOKE_ABI {
 /// It waits for the work so far. With a policy that gives no costs it moves to that policy's split.
 template <class T, class... More>
 bool rebalance(pool_base& pool, sharded_vector<T>& x, sharded_vector<More>&... more) {
-  return detail::rebalance_all(pool, {&detail::access::inside(x), &detail::access::inside(more)...});
+  return detail::rebalance_all(pool,
+                               {&detail::access::inside(x), &detail::access::inside(more)...});
 }
 
 } // namespace YOKE_ABI

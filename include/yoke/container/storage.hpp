@@ -55,7 +55,8 @@ struct shards {
 
   template <class T>
   [[nodiscard]] std::vector<T> to_vector(const partition& which) const {
-    return filled_vector<T>(which.total(), [&](void* to) { download(to, which, memory_kind::pageable); });
+    return filled_vector<T>(which.total(),
+                            [&](void* to) { download(to, which, memory_kind::pageable); });
   }
 };
 

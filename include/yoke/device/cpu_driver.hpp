@@ -60,6 +60,7 @@ public:
 
   stream_handle make_stream() override { return nullptr; }
   void destroy_stream(stream_handle /*stream*/) noexcept override {}
+  void synchronize(stream_handle /*stream*/) override {}
   bool is_idle(stream_handle /*stream*/) noexcept override { return true; }
 
   void* make_event(bool /*timed*/) override { return new clock::time_point; }

@@ -37,6 +37,9 @@ public:
     return main.is_idle() && in.is_idle() && out.is_idle();
   }
 
+  /// False if even the largest probe took little more than the latency.
+  [[nodiscard]] bool is_link_measured() const { return probe_seconds >= 4 * info.latency; }
+
   /// The bytes that its link carries in one latency: the unit in which chunks are sized.
   [[nodiscard]] double bytes_per_latency() const { return info.link_bandwidth * info.latency; }
 
@@ -100,10 +103,10 @@ YOKE_INLINE void device::measure() {
   const auto upload = [&] { in.copy(target.get(), source, probe_bytes); };
   probe_bytes = 1;
   info.latency = best_time(in, 3, upload);
-  for (probe_bytes = 16; probe_bytes < largest && probe_seconds < 4 * info.latency;) {
+  for (probe_bytes = 16; probe_bytes < largest && !is_link_measured();) {
     probe_bytes = std::min(4 * probe_bytes, largest);
     probe_seconds = best_time(in, 1, upload);
-    if (probe_seconds >= 4 * info.latency || probe_bytes == largest) // It may have been noise.
+    if (is_link_measured() || probe_bytes == largest) // It may have been noise.
       probe_seconds = std::min(probe_seconds, best_time(in, 2, upload));
   }
   info.link_bandwidth = rate_of(probe_bytes, probe_seconds);

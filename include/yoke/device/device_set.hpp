@@ -155,8 +155,11 @@ YOKE_INLINE void device_set::open() {
 YOKE_INLINE void device_set::drain(const device& d) noexcept {
   const clock::time_point start = clock::now();
   poll_until([&] {
-    if (state.stuck || d.is_idle()) return true;
-    if (state.failed()) return state.stuck = seconds_since(start) > options.deadline.count();
+    if (state.is_stuck() || d.is_idle()) return true;
+    if (state.failed()) {
+      if (seconds_since(start) > options.deadline.count()) state.set_stuck();
+      return false;
+    }
     try {
       if (state.watching) state.watch();
     } catch (const device_error&) { // NOLINT(bugprone-empty-catch): `state` keeps it.

@@ -44,6 +44,7 @@ public:
 
   [[nodiscard]] virtual stream_handle make_stream() = 0;
   virtual void destroy_stream(stream_handle stream) noexcept = 0;
+  virtual void synchronize(stream_handle stream) = 0;
   /// Whether nothing more will run there, because it is done or has failed.
   [[nodiscard]] virtual bool is_idle(stream_handle stream) noexcept = 0;
 

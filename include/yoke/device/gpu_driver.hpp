@@ -67,7 +67,7 @@ public:
   }
 
   bool release(void* block, memory_kind kind) noexcept override {
-    return !health_.stuck && tolerate(cudaSetDevice(ordinal_)) == cudaSuccess &&
+    return !health::frees_hang && tolerate(cudaSetDevice(ordinal_)) == cudaSuccess &&
            tolerate(kind == memory_kind::device ? cudaFree(block) : cudaFreeHost(block)) ==
                cudaSuccess;
   }
@@ -89,6 +89,9 @@ public:
   }
   void destroy_stream(stream_handle stream) noexcept override {
     tolerate(cudaStreamDestroy(stream));
+  }
+  void synchronize(stream_handle stream) override {
+    check(cudaStreamSynchronize(stream), "running");
   }
   bool is_idle(stream_handle stream) noexcept override {
     return tolerate(cudaStreamQuery(stream)) != cudaErrorNotReady;

@@ -18,8 +18,12 @@ public:
   /// While `watching` is set, host waits poll and call `watch`, which throws at a deadline.
   std::atomic<bool> watching{false};
   std::function<void()> watch;
-  /// Set when a stream will never drain. Freeing would hang too, so nothing is freed.
-  std::atomic<bool> stuck{false};
+  /// Whether any pool has a stream that will never drain. CUDA's frees wait for every stream in the
+  /// process, so they would hang too.
+  static inline constinit std::atomic<bool> frees_hang{false};
+
+  [[nodiscard]] bool is_stuck() const noexcept { return stuck_; }
+  void set_stuck() noexcept { frees_hang = stuck_ = true; }
 
   [[nodiscard]] bool failed() const noexcept { return failed_; }
 
@@ -33,7 +37,7 @@ public:
 private:
   std::mutex mutex_;
   std::optional<device_error> first_;
-  std::atomic<bool> failed_{false};
+  std::atomic<bool> failed_{false}, stuck_{false};
 };
 
 } // namespace yoke::detail::inline YOKE_ABI

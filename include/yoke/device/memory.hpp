@@ -95,7 +95,8 @@ namespace yoke::detail::inline YOKE_ABI {
 
 YOKE_INLINE memory::memory(driver& device, stream& main, std::string name, std::size_t budget)
     : device_(device), main_(main), name_(std::move(name)), budget_(budget),
-      staging_(std::min(budget / 8, most_staging) / 256 * 256), spare_(std::max(staging_ / 4, std::min<std::size_t>(staging_, 64 << 10))) {}
+      staging_(std::min(budget / 8, most_staging) / 256 * 256),
+      spare_(std::max(staging_ / 4, std::min<std::size_t>(staging_, 64 << 10))) {}
 
 YOKE_INLINE memory::~memory() {
   room_.reset();

@@ -36,12 +36,14 @@ public:
     call([&](std::size_t rank, ncclComm_t& comm) {
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;
-      return ncclCommInitRankConfig(&comm, static_cast<int>(comms_.size()), id, static_cast<int>(rank), &config);
+      return ncclCommInitRankConfig(&comm, static_cast<int>(comms_.size()), id,
+                                    static_cast<int>(rank), &config);
     });
   }
   nccl_group(const nccl_group&) = delete;
   nccl_group& operator=(const nccl_group&) = delete;
-  /// The pool has drained its streams, so aborting loses nothing, and unlike destroying cannot hang.
+  /// The pool has drained its streams, so aborting loses nothing, and unlike destroying cannot
+  /// hang.
   ~nccl_group() { abort(); }
 
   [[nodiscard]] const std::vector<int>& ordinals() const { return ordinals_; }
@@ -75,7 +77,9 @@ public:
       if (comm != nullptr) ncclCommAbort(std::exchange(comm, nullptr));
   }
 
-  static bool is_fine(ncclResult_t result) { return result == ncclSuccess || result == ncclInProgress; }
+  static bool is_fine(ncclResult_t result) {
+    return result == ncclSuccess || result == ncclInProgress;
+  }
 
 private:
   health health_;
@@ -86,16 +90,19 @@ private:
 
   [[noreturn]] void fail(const std::string& what, ncclResult_t result, int ordinal) {
     abort();
-    const char* const hint = result == ncclSystemError
-                                 ? " NCCL needs shared memory: in Docker, pass --shm-size=1g or --ipc=host."
-                                 : "";
-    throw device_error(text({"NCCL ", what, ordinal < 0 ? "" : text({" on GPU ", ordinal}), ".", hint,
-                             " NCCL_DEBUG=WARN shows more, and yoke::auto_reducer needs no NCCL."}),
-                       ordinal, result);
+    const char* const hint =
+        result == ncclSystemError
+            ? " NCCL needs shared memory: in Docker, pass --shm-size=1g or --ipc=host."
+            : "";
+    throw device_error(
+        text({"NCCL ", what, ordinal < 0 ? "" : text({" on GPU ", ordinal}), ".", hint,
+              " NCCL_DEBUG=WARN shows more, and yoke::auto_reducer needs no NCCL."}),
+        ordinal, result);
   }
 
   void check(ncclResult_t result, int ordinal) {
-    if (!is_fine(result)) fail(text({"reported \"", ncclGetErrorString(result), "\""}), result, ordinal);
+    if (!is_fine(result))
+      fail(text({"reported \"", ncclGetErrorString(result), "\""}), result, ordinal);
   }
 
   void await_enqueued() {

@@ -17,9 +17,9 @@
 namespace yoke::detail::inline YOKE_ABI {
 
 struct roster {
-  std::vector<device_info> members; ///< With available_memory set to the budget.
+  std::vector<device_info> members;     ///< With available_memory set to the budget.
   std::vector<std::size_t> free_memory; ///< Of the members, at the start.
-  std::vector<device_info> skipped; ///< Each with its problem.
+  std::vector<device_info> skipped;     ///< Each with its problem.
   std::vector<std::string> notes;
   bool is_default = false; ///< Nobody named the devices.
 };

@@ -114,7 +114,11 @@ public:
       follow(place);
   }
 
-  void synchronize() { here().wait(); }
+  void synchronize() {
+    if (events_.state.watching) return here().wait();
+    events_.state.check();
+    events_.device.synchronize(handle_);
+  }
 
   void copy(void* to, const void* from, std::size_t bytes) {
     if (bytes != 0) events_.device.copy(to, from, bytes, handle_);

@@ -24,10 +24,10 @@ public:
   static constexpr double no_watchdog = 1e9;
 
   struct player {
-    double prior = 0;      ///< Relative speed before any timing; 0 to stay out.
-    double latency = 0;    ///< Seconds.
-    double longest = no_watchdog;  ///< Seconds that one piece may take.
-    std::size_t limit = 0; ///< Items that fit at one time.
+    double prior = 0;             ///< Relative speed before any timing; 0 to stay out.
+    double latency = 0;           ///< Seconds.
+    double longest = no_watchdog; ///< Seconds that one piece may take.
+    std::size_t limit = 0;        ///< Items that fit at one time.
   };
 
   /// Items of `uneven` cost come in finer pieces.
@@ -135,13 +135,16 @@ YOKE_INLINE double dealer::timed_scale() const {
 YOKE_INLINE double dealer::size_for(const seat& me, double share, double left) const {
   const double whole_share = static_cast<double>(items_) * share;
   // With a watchdog, nothing may be assumed of what an item costs.
-  if (me.last_taken == 0) return me.is.longest < no_watchdog ? 1 : whole_share / (uneven_ ? 8192 : 1024);
+  if (me.last_taken == 0)
+    return me.is.longest < no_watchdog ? 1 : whole_share / (uneven_ ? 8192 : 1024);
   double size = me.last_taken * me.growth;
   if (me.growth == 1) {
     size = uneven_ ? std::min(whole_share / 128, me.rate * me.busy / 16) : whole_share / 16;
     size = std::min(std::max(size, 8 * me.rate * me.is.latency), 4 * me.last_taken);
   }
-  size = std::min(size, std::max(left * share / 3, 2 * me.rate * me.is.latency));
+  const double shortest =
+      std::max(2 * me.is.latency, me.busy / 128); // Finer would only add starts.
+  size = std::min(size, std::max(left * share / 3, me.rate * shortest));
   size = std::max(size, me.smallest);
   return me.rate > 0 ? std::min(size, me.rate * me.is.longest) : size;
 }

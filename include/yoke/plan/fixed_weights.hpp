@@ -33,8 +33,9 @@ namespace yoke {
 YOKE_INLINE fixed_weights fixed_weights::parse(std::string_view list) {
   fixed_weights parsed;
   const auto refuse = [&](std::string_view problem) {
-    return invalid_argument(detail::text({"weight ", parsed.values.size(), " of \"", list, "\" ",
-                                          problem, ". Write weights as in 3,1, with a point as the decimal mark."}));
+    return invalid_argument(
+        detail::text({"weight ", parsed.values.size(), " of \"", list, "\" ", problem,
+                      ". Write weights as in 3,1, with a point as the decimal mark."}));
   };
   std::string_view rest = detail::trim(list);
   const std::size_t first_mark = rest.find_first_of(",:/");

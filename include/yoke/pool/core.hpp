@@ -147,11 +147,13 @@ YOKE_INLINE device_span core::infos() {
 }
 
 YOKE_INLINE void core::wait() {
-  devices.on(devices.everyone(), [&](device& d) {
-    d.main.synchronize();
-    keeper.read_ended(d);
+  devices.conduct([&](device&) { // One thread, since waking costs more than waiting in turn.
+    for (const std::size_t i : devices.everyone()) {
+      devices[i].main.synchronize();
+      keeper.read_ended(devices[i]);
+    }
+    if (devices.state.watching) transfers.dog.look();
   });
-  if (devices.state.watching) devices.conduct([&](device&) { transfers.dog.look(); });
   has_exchanged_ = false;
   keeper.learn(infos());
 }
@@ -169,7 +171,10 @@ YOKE_INLINE memory_kind core::host_kind(const void* data, std::size_t bytes) {
 
 YOKE_INLINE void core::poll() {
   if (keeper.oldest() == nullptr) return;
-  devices.on(devices.everyone(), [&](device& d) { keeper.read_ended(d); });
+  devices.conduct([&](device&) {
+    for (const std::size_t i : devices.everyone())
+      keeper.read_ended(devices[i]);
+  });
   keeper.learn(infos());
 }
 
@@ -294,7 +299,8 @@ YOKE_INLINE std::optional<dealer> core::dealer_for(const job& j, const partition
   for (const std::size_t i : devices.everyone()) {
     constexpr double display_piece_seconds = 0.1; // The watchdog ends a kernel at 2 s.
     const double speed = lanes[i].cap > 0 ? lanes[i].weight / std::max(lanes[i].step, 1e-30) : 0;
-    players.push_back({speed, infos_[i].latency, infos_[i].display ? display_piece_seconds : dealer::no_watchdog,
+    players.push_back({speed, infos_[i].latency,
+                       infos_[i].display ? display_piece_seconds : dealer::no_watchdog,
                        items_that_fit(infos_[i], j.work)});
   }
   return dealer(players, j.work.items, j.work.grain, j.work.dynamic);

@@ -169,6 +169,7 @@ YOKE_INLINE pool_report pool_base::report() const {
   }
   for (const link_info& link : r.links)
     (link.way == route::direct ? r.bytes.direct : r.bytes.staged) += link.bytes;
+  r.bytes.staged += transfers.links.boarded;
   r.bytes.by_reducer = transfers.delegated_bytes;
   detail::explain(r, core_->keeper.history, core_->policy->learns);
   return r;

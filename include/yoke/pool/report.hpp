@@ -32,7 +32,7 @@ struct work_report {
 /// Bytes so far, by route.
 struct traffic_report {
   std::size_t from_host = 0, to_host = 0, direct = 0, staged = 0;
-  std::size_t by_reducer = 0; ///< The size of the buffers in collectives that it took over.
+  std::size_t by_reducer = 0;       ///< The size of the buffers in collectives that it took over.
   std::size_t between_machines = 0; ///< Of buffers, in a cluster's collectives.
 };
 
@@ -203,9 +203,12 @@ YOKE_INLINE std::ostream& operator<<(std::ostream& out, const pool_report& repor
     out << text({"skipped ", detail::gpu_text(gpu), ": ", gpu.problem, "\n"});
   out << detail::links_text(report.links);
   const traffic_report& b = report.bytes;
-  out << text({"bytes: ", bytes_text(b.from_host), " from the host, ", bytes_text(b.to_host),
-               " to it, ", bytes_text(b.direct), " direct, ", bytes_text(b.staged), " staged",
-               b.by_reducer > 0 ? ", " + bytes_text(b.by_reducer) + " by the reducer" : "", b.between_machines > 0 ? ", " + bytes_text(b.between_machines) + " between machines" : "", "\n"});
+  out << text(
+      {"bytes: ", bytes_text(b.from_host), " from the host, ", bytes_text(b.to_host), " to it, ",
+       bytes_text(b.direct), " direct, ", bytes_text(b.staged), " staged",
+       b.by_reducer > 0 ? ", " + bytes_text(b.by_reducer) + " by the reducer" : "",
+       b.between_machines > 0 ? ", " + bytes_text(b.between_machines) + " between machines" : "",
+       "\n"});
   for (const std::string& note : report.notes)
     out << "note: " << note << '\n';
   for (const std::string& line : report.advice)
@@ -224,7 +227,8 @@ YOKE_INLINE std::string to_json(const pool_report& report) {
                                              {"to_host", b.to_host},
                                              {"direct", b.direct},
                                              {"staged", b.staged},
-                                             {"by_reducer", b.by_reducer}, {"between_machines", b.between_machines}})},
+                                             {"by_reducer", b.by_reducer},
+                                             {"between_machines", b.between_machines}})},
                       {"notes", json_array(report.notes, json_string)},
                       {"advice", json_array(report.advice, json_string)}});
 }

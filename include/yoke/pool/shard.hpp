@@ -167,7 +167,9 @@ struct access {
     return object.inside();
   }
   template <class Pool>
-  static void restart(Pool& pool, const std::string& devices) { pool.restart(devices); }
+  static void restart(Pool& pool, const std::string& devices) {
+    pool.restart(devices);
+  }
   template <class T, class... Parts>
   static T make(Parts&&... parts) {
     return T(std::forward<Parts>(parts)...);

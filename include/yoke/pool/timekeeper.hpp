@@ -55,7 +55,7 @@ public:
   /// On the device's own thread. Its stop has been reached.
   void read(const device& d, lap& l) const;
 
-  /// Reads the device's laps that have ended, on its own thread.
+  /// Reads the device's laps that have ended, on a thread of the pool.
   void read_ended(const device& d);
 
   /// Passes on the calls whose laps have all been read. On the caller's thread.

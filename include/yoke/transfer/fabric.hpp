@@ -82,8 +82,7 @@ private:
   /// A reducer has its own transport, which the link tests do not cover.
   void prove_reducer();
 
-  /// Where latency is all that counts, each target folds straight out of pinned memory. Only a
-  /// plain arithmetic operator is sure to give the same bits on unlike GPUs.
+  /// False unless every flow is better reduced in one step.
   bool run_small(const exchange& e);
 };
 
@@ -91,6 +90,7 @@ private:
 
 #if YOKE_DEFINITIONS
 #include <yoke/transfer/pipeline.hpp>
+#include <yoke/transfer/small.hpp>
 
 namespace yoke::detail::inline YOKE_ABI {
 
@@ -109,10 +109,14 @@ YOKE_INLINE fabric::fabric(device_set& devices, any_reducer given)
 YOKE_INLINE void fabric::run(const exchange& e, const std::function<void()>& meanwhile) {
   std::optional<courier> carrier;
   double expected = 0;
-  const auto finish = [&](device&) { watch(carrier->join(), expected, peer_advice, {}); };
+  const auto finish = [&](device&) { // Only a peer copy is known to hang.
+    std::vector<mark> starts = carrier->join();
+    if (links.has(route::direct)) watch(std::move(starts), expected, peer_advice, {});
+  };
   devices_.conduct([&](device& conductor) {
-    if (e.is_collective && (offer(e.flows) || run_small(e))) return;
+    if (e.is_collective && offer(e.flows)) return;
     links.decide();
+    if (run_small(e)) return;
     const std::vector<port> ports = measure_ports();
     std::vector<route_plan> plans;
     for (std::size_t i = 0; i < e.flows.size(); ++i)
@@ -200,9 +204,8 @@ YOKE_INLINE std::vector<mark> fabric::mark_all() const {
 
 YOKE_INLINE void fabric::watch(std::vector<mark> starts, double expected, const char* advice,
                                std::function<void()> abort) {
-  if (devices_.size() > 1 && devices_.has_gpus())
-    dog.add({std::move(starts), mark_all(), devices_.options.deadline.count() + 4 * expected,
-             advice, std::move(abort)});
+  dog.add({std::move(starts), mark_all(), devices_.options.deadline.count() + 4 * expected, advice,
+           std::move(abort)});
 }
 
 YOKE_INLINE bool fabric::is_several_gpus() const {
@@ -261,41 +264,25 @@ YOKE_INLINE void fabric::prove_reducer() {
 }
 
 YOKE_INLINE bool fabric::run_small(const exchange& e) {
-  if (!is_several_gpus()) return false;
+  if (!is_several_gpus() || e.folders.empty()) return false;
+  const bool is_direct = !links.has(route::staged);
+  // A board is faster, but direct links are passed over only by choice, and on a clear measurement.
+  const auto is_measured = [&](std::size_t i) { return devices_[i].is_link_measured(); };
+  const bool at_hub =
+      is_direct && (links.insists() || !std::ranges::all_of(devices_.everyone(), is_measured));
+  std::vector<std::size_t> folders;
   for (const flow& f : e.flows) {
-    const std::size_t bytes = f.count * f.element_bytes * f.sources.size();
-    if (f.op == operation::other || f.sources.size() < 2 || bytes > devices_[0].link.slot_bytes() ||
-        static_cast<double>(bytes) > unit() * static_cast<double>(devices_.size()))
+    const device& hub = devices_[f.sources[0].device];
+    folders.push_back(small_folders(f, unit(), is_direct, at_hub));
+    if (folders.back() == 0 || f.count * f.element_bytes * f.sources.size() >
+                                   (at_hub ? hub.mem.staging_bytes() : hub.link.slot_bytes()))
       return false;
   }
-  std::vector<mark> starts = mark_all();
-  for (std::size_t i = 0; i < e.flows.size(); ++i) {
-    const flow& f = e.flows[i];
-    const std::size_t rows = f.sources.size(), bytes = f.count * f.element_bytes;
-    device& first = devices_[f.sources[0].device];
-    host_link::slot& slot = first.link.next_outgoing();
-    std::vector<mark> filled;
-    for (const flow::source& s : f.sources) {
-      stream& main = devices_[s.device].main;
-      main.follow(slot.uses);
-      main.copy(slot.data + filled.size() * bytes, s.data, bytes);
-      filled.push_back(main.here());
-    }
-    slot.uses.clear();
-    for (const flow::target& t : f.targets) {
-      device& target = devices_[t.device];
-      const auto own = std::ranges::find(f.sources, t.device, &flow::source::device);
-      target.main.follow(filled);
-      target.api.select();
-      e.folders[i](target,
-                   {slot.data, rows, bytes, static_cast<std::size_t>(own - f.sources.begin()),
-                    own != f.sources.end() ? own->data : nullptr, t.data, f.count});
-      slot.uses.push_back(target.main.here());
-      for (const flow::source& s : f.sources)
-        if (s.device != t.device) links.between(s.device, t.device).bytes += bytes;
-    }
-  }
-  watch(std::move(starts), 0, peer_advice, {});
+  std::vector<mark> starts = at_hub ? mark_all() : std::vector<mark>();
+  for (std::size_t i = 0; i < e.flows.size(); ++i)
+    at_hub ? reduce_at_hub(devices_, links, e.flows[i], e.folders[i])
+           : reduce_on_board(devices_, links, e.flows[i], e.folders[i], folders[i]);
+  if (at_hub) watch(std::move(starts), slowest_time(e.flows), peer_advice, {});
   return true;
 }
 

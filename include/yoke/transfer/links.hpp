@@ -42,6 +42,8 @@ class link_table {
 public:
   using chooser = std::function<route(const device_info&, const device_info&)>;
 
+  std::size_t boarded = 0; ///< Bytes of small reductions through the host, which have no pair.
+
   link_table(device_set& devices, watchdog& dog, const chooser& choose);
 
   [[nodiscard]] const std::vector<link_info>& all() const noexcept { return links_; }
@@ -50,6 +52,9 @@ public:
     return between(a, b).way == route::direct;
   }
   [[nodiscard]] bool has(route way) const;
+
+  /// Whether the reducer asked for a pair to be direct.
+  [[nodiscard]] bool insists() const noexcept { return insists_; }
 
   /// Tests the pairs that the reducer wants direct, and throws if one fails. On the conductor.
   void prove_required();
@@ -61,6 +66,7 @@ private:
   device_set& devices_;
   watchdog& dog_;
   std::vector<link_info> links_;
+  bool insists_ = false;
 
   static bool read_switch();
 
@@ -137,6 +143,7 @@ YOKE_INLINE void link_table::prove_required() {
     if (link.way != route::direct) continue;
     if (const std::string problem = test(link); !problem.empty()) refuse(link, problem);
     link.reason = "tested";
+    insists_ = true;
   }
 }
 

@@ -23,17 +23,21 @@ public:
 
   bool take_over(const collective& call) {
     const std::size_t ranks = call.ordinals.size();
-    if (!std::ranges::all_of(call.flows, [&](const flow& f) { return suits(f, ranks); })) return false;
-    if (!group_ || group_->ordinals() != call.ordinals) group_ = std::make_unique<detail::nccl_group>(call.ordinals, call.deadline);
+    if (!std::ranges::all_of(call.flows, [&](const flow& f) { return suits(f, ranks); }))
+      return false;
+    if (!group_ || group_->ordinals() != call.ordinals)
+      group_ = std::make_unique<detail::nccl_group>(call.ordinals, call.deadline);
 
     for (const flow& f : call.flows) // Every rank must give something.
       for (const flow::target& t : f.targets)
         if (f.sources.size() > 1 && source_on(f, t.device) == nullptr)
-          group_->gpu(t.device).repeat(t.data, std::span(f.identity).first(f.element_bytes), f.count, call.streams[t.device]);
+          group_->gpu(t.device).repeat(t.data, std::span(f.identity).first(f.element_bytes),
+                                       f.count, call.streams[t.device]);
     group_->call([&](std::size_t rank, ncclComm_t comm) {
       ncclResult_t result = ncclSuccess;
       for (const flow& f : call.flows)
-        if (detail::nccl_group::is_fine(result)) result = enqueue(f, rank, comm, call.streams[rank]);
+        if (detail::nccl_group::is_fine(result))
+          result = enqueue(f, rank, comm, call.streams[rank]);
       return result;
     });
     return true;
@@ -63,9 +67,11 @@ private:
     return f.targets.size() == ranks || (f.targets.size() == 1 && f.sources.size() == ranks);
   }
 
-  static ncclResult_t enqueue(const flow& f, std::size_t rank, ncclComm_t comm, stream_handle stream) {
-    constexpr std::array types{ncclUint8, ncclInt8, ncclUint8, ncclInt32, ncclUint32, ncclInt64,
-                               ncclUint64, ncclFloat16, ncclBfloat16, ncclFloat32, ncclFloat64};
+  static ncclResult_t enqueue(const flow& f, std::size_t rank, ncclComm_t comm,
+                              stream_handle stream) {
+    constexpr std::array types{ncclUint8,    ncclInt8,    ncclUint8,  ncclInt32,
+                               ncclUint32,   ncclInt64,   ncclUint64, ncclFloat16,
+                               ncclBfloat16, ncclFloat32, ncclFloat64};
     constexpr std::array operations{ncclSum, ncclSum, ncclProd, ncclMin, ncclMax};
     const ncclDataType_t type = types.at(static_cast<std::size_t>(f.type));
     const ncclRedOp_t op = operations.at(static_cast<std::size_t>(f.op));
@@ -73,9 +79,11 @@ private:
     const std::byte* const own = source_on(f, rank);
     const std::byte* const from = own != nullptr ? own : to;
     if (f.sources.size() == 1)
-      return ncclBroadcast(from, to, f.count * f.element_bytes, ncclUint8, static_cast<int>(f.sources[0].device), comm, stream);
+      return ncclBroadcast(from, to, f.count * f.element_bytes, ncclUint8,
+                           static_cast<int>(f.sources[0].device), comm, stream);
     if (f.targets.size() == 1)
-      return ncclReduce(from, to, f.count, type, op, static_cast<int>(f.targets[0].device), comm, stream);
+      return ncclReduce(from, to, f.count, type, op, static_cast<int>(f.targets[0].device), comm,
+                        stream);
     return ncclAllReduce(from, to, f.count, type, op, comm, stream);
   }
 };

@@ -98,8 +98,7 @@ YOKE_INLINE void watchdog::check(transfer& t) {
                                seconds_text(t.allowed), ". ", t.advice}),
                          gpu.ordinal, 0});
   } catch (const device_error&) { // Fail first, so that nobody takes aborted work for a result.
-    devices_.state.stuck = !t.abort;
-    if (t.abort) t.abort();
+    t.abort ? t.abort() : devices_.state.set_stuck();
     throw;
   }
 }

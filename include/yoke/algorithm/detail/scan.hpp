@@ -141,8 +141,9 @@ void scan(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op op)
     if (c.first == split.offset(c.d.index)) {
       std::size_t slack = 0;
       carries[c.d.index] = c.d.mem.scratch(sizeof(T), slack);
-      const auto later = c.first == 0 ? totals.begin() + init.has_value()
-                                      : std::ranges::lower_bound(totals, c.first, {}, &partial<T>::first);
+      const auto later = c.first == 0
+                             ? totals.begin() + init.has_value()
+                             : std::ranges::lower_bound(totals, c.first, {}, &partial<T>::first);
       if (later != totals.begin())
         deposit(c.d, reinterpret_cast<T*>(carries[c.d.index].get()), &std::prev(later)->value);
     }
