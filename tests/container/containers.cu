@@ -121,4 +121,12 @@ TEST_CASE("rebalance moves whole rows together, and only when it pays") {
   CHECK_ERROR(invalid_argument, "do not line up", yoke::rebalance(pool, sums, other));
 }
 
+TEST_CASE("rebalance by memory settles") {
+  yoke::device_pool<yoke::memory_weighted> pool(options(2, mib));
+  yoke::sharded_vector<int> x(pool, yoke::partition({50'000, 0}));
+  CHECK(yoke::rebalance(pool, x));
+  CHECK(x.partition().counts() == counts{25'000, 25'000});
+  CHECK_FALSE(yoke::rebalance(pool, x));
+}
+
 } // namespace test::containers

@@ -86,7 +86,7 @@ private:
 
 #define CHECK_HAS(text, part)                                                                      \
   do {                                                                                             \
-    const std::string checked_text = (text);                                                       \
+    const std::string& checked_text = (text);                                                      \
     CHECK_MESSAGE(test::has(checked_text, part), checked_text);                                    \
   } while (false)
 

@@ -80,22 +80,19 @@ public:
   }
 
   bool run() {
+    if (pool_.policy->has_times && uses_.empty()) return false;
+    if (!uses_.empty()) work_.name = uses_.back()->name;
     partition best;
     try {
-      if (pool_.policy->has_times && uses_.empty()) return false;
-      if (!uses_.empty()) work_.name = uses_.back()->name;
-      const std::vector<lane> lanes =
-          pool_.policy->has_times ? summed_lanes() : std::vector<lane>{};
-      best = lanes.empty() ? pool_.policy->plan(pool_.infos(), work_)
-                           : split_over(lanes, pool_.infos(), work_);
-      if (best == now_ || (!lanes.empty() && !pays(lanes, best))) return false;
+      best = pool_.policy->has_times ? fastest() : as_if_new();
+      if (best == now_) return false;
+      std::vector<partition> next;
+      for (const storage* v : vectors_)
+        next.push_back(scaled(best, v->cut));
+      move_vectors(pool_, vectors_, next);
     } catch (const capacity_error&) { // There is no room for new shards beside the old.
       return false;
     }
-    std::vector<partition> next;
-    for (const storage* v : vectors_)
-      next.push_back(scaled(best, v->cut));
-    move_vectors(pool_, vectors_, next);
     for (resident_use* use : uses_) // Older work weighs less from now on.
       *use = {use->name, scaled(best, use->cut), (use->calls + 1) / 2};
     return true;
@@ -115,6 +112,20 @@ private:
   [[nodiscard]] partition scaled(const partition& rows, const partition& like) const {
     const partition elements = rows * (like.total() / like.width() / work_.items);
     return partition(elements.counts()) * like.width();
+  }
+
+  partition fastest() {
+    const std::vector<lane> lanes = summed_lanes();
+    const partition best = split_over(lanes, pool_.infos(), work_);
+    return pays(lanes, best) ? best : now_;
+  }
+
+  /// The vectors' own memory counts as free, or a policy that follows memory would never settle.
+  [[nodiscard]] partition as_if_new() const {
+    std::vector<device_info> devices(pool_.infos().begin(), pool_.infos().end());
+    for (std::size_t d = 0; d < devices.size(); ++d)
+      devices[d].available_memory += now_.counts()[d] * work_.bytes_per_item;
+    return pool_.policy->plan(devices, work_);
   }
 
   /// The cost of a row for one call of the commonest work, and the others in proportion.

@@ -25,6 +25,10 @@
 #define YOKE_GPU_KERNELS 0
 #endif
 
+#if !YOKE_HAS_GPU && !defined(THRUST_DEVICE_SYSTEM)
+#define THRUST_DEVICE_SYSTEM THRUST_DEVICE_SYSTEM_OMP
+#endif
+
 #if YOKE_HAS_GPU
 #include <cuda_runtime_api.h>
 #elif !defined(__CUDACC__) && !defined(__host__)

@@ -40,7 +40,7 @@ struct lane {
       for (const std::size_t nearby : {k, k + 1, k - 1, k + 2})
         narrow(nearby);
     }
-    while (high - low > 1)
+    while (high - low > 1) // NOLINT(bugprone-infinite-loop): `narrow` moves one of them.
       narrow(low + (high - low) / 2);
     return low;
   }

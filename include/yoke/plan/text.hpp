@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -65,8 +66,8 @@ template <class T>
 std::optional<T> parse_number(std::string_view s) {
   s = trim(s);
   T value{};
-  const char* const end = s.data() + s.size();
-  const auto [stop, problem] = std::from_chars(s.data(), end, value);
+  const char* const end = std::to_address(s.end());
+  const auto [stop, problem] = std::from_chars(std::to_address(s.begin()), end, value);
   if (problem != std::errc{} || stop != end) return {};
   return value;
 }

@@ -194,7 +194,7 @@ YOKE_INLINE partition core::run(const job& j) {
   validate(j.work);
   if (j.placed == nullptr) catch_up(j.work);
   const device_span now = infos();
-  const partition split = j.placed != nullptr ? *j.placed : policy->plan(now, j.work);
+  partition split = j.placed != nullptr ? *j.placed : policy->plan(now, j.work);
   require_devices(split, size());
   if (split.total() == 0) return split;
 

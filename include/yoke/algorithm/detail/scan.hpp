@@ -3,7 +3,6 @@
 
 #include <yoke/algorithm/detail/reduce_chunk.hpp>
 
-#include <thrust/iterator/tabulate_output_iterator.h>
 #if YOKE_GPU_KERNELS
 #include <cub/device/device_scan.cuh>
 #endif
@@ -11,17 +10,30 @@
 #include <thrust/scan.h>
 #endif
 
+#include <iterator>
 #include <optional>
 #include <vector>
 
 namespace yoke::detail::inline YOKE_ABI {
 
+/// An output iterator that keeps one position and drops the rest.
 template <class T>
-struct keep_last {
+struct keep_one {
+  using iterator_category = std::random_access_iterator_tag;
+  using value_type = T;
+  using difference_type = std::ptrdiff_t;
+  using pointer = void;
+  using reference = keep_one;
+
   T* result;
-  std::ptrdiff_t last;
-  __host__ __device__ void operator()(std::ptrdiff_t i, const T& value) const {
-    if (i == last) *result = value;
+  std::ptrdiff_t ahead; ///< How far on that position is.
+
+  __host__ __device__ keep_one operator+(std::ptrdiff_t n) const { return {result, ahead - n}; }
+  __host__ __device__ keep_one operator[](std::ptrdiff_t n) const { return *this + n; }
+  __host__ __device__ keep_one operator*() const { return *this; }
+  __host__ __device__ keep_one& operator=(const T& value) {
+    if (ahead == 0) *result = value;
+    return *this;
   }
 };
 
@@ -31,8 +43,7 @@ void total_chunk(chunk& c, In in, Op op, T* result) {
 #if YOKE_GPU_KERNELS
   if constexpr (operation_of<Op, T>() == operation::other) {
     if (c.d.is_gpu()) { // CUB's reduction needs an operator that commutes. Its scan does not.
-      const thrust::tabulate_output_iterator<keep_last<T>> out(
-          {result, static_cast<std::ptrdiff_t>(c.size) - 1});
+      const keep_one<T> out{result, static_cast<std::ptrdiff_t>(c.size) - 1};
       return cub_call(c.s, [&](void* storage, std::size_t& bytes) {
         return cub::DeviceScan::InclusiveScan(storage, bytes, in, out, returning<T>(op),
                                               static_cast<std::uint32_t>(c.size), c.s.stream());
