@@ -118,7 +118,8 @@ TEST_CASE_FIXTURE(site<yoke::equal_split>, "an error on one rank is an error on 
                 cluster.run({100 + cluster.rank()}, fail));
     CHECK_ERROR(invalid_argument, "disagree", yoke::all_reduce(cluster, g, std::plus{}));
     CHECK_ERROR(invalid_argument, "disagree",
-                cluster.rank() == 0 ? yoke::broadcast(cluster, g) : cluster.each_device(fail));
+                cluster.rank() == 0 ? yoke::broadcast(cluster, g)
+                                    : cluster.each_device([](yoke::shard&) {}));
   }
   CHECK(yoke::reduce(cluster, yoke::indices(4)) == 6);
   if (cluster.rank() < last)

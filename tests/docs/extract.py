@@ -17,6 +17,7 @@ for number, page in enumerate(map(Path, sys.argv[2:])):
         code, line = block[1], text.count("\n", 0, block.start(1)) + 1
         includes.update(re.findall(r"^#include <.*>", code, re.M))
         plain = f'#line {line} "{page}"\n' + re.sub(r"^#include .*", "", code, flags=re.M)
+        plain = plain.replace("int main()", "void program()")
         (declarations if DECLARES.match(code) else statements).append(plain)
     parts += [f"namespace page{number} {{\n", *declarations, "void body() {\n", *statements, "}\n}\n"]
 Path(sys.argv[1]).write_text("\n".join(sorted(includes)) + "\n" + "".join(parts))

@@ -116,7 +116,7 @@ private:
 
   partition fastest() {
     const std::vector<lane> lanes = summed_lanes();
-    const partition best = split_over(lanes, pool_.infos(), work_);
+    partition best = split_over(lanes, pool_.infos(), work_);
     return pays(lanes, best) ? best : now_;
   }
 

@@ -2,6 +2,7 @@
 
 #include <yoke/device/driver.hpp>
 #include <yoke/plan/compilation.hpp>
+#include <yoke/plan/device_info.hpp>
 #include <yoke/plan/error.hpp>
 
 namespace yoke::detail::inline YOKE_ABI {

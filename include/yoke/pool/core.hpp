@@ -4,12 +4,12 @@
 #include <yoke/plan/compilation.hpp>
 #include <yoke/plan/dealer.hpp>
 #include <yoke/pool/job.hpp>
+#include <yoke/pool/layout_registry.hpp>
 #include <yoke/pool/progress.hpp>
 #include <yoke/pool/timekeeper.hpp>
 #include <yoke/transfer/fabric.hpp>
 
 #include <algorithm>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -18,20 +18,6 @@
 namespace yoke::detail::inline YOKE_ABI {
 
 class execution;
-
-/// The partitions of the vectors that exist, oldest first. They come and go on any thread.
-class layout_registry {
-public:
-  using entry = std::list<const partition*>::iterator;
-
-  entry add(const partition* cut);
-  void remove(entry e) noexcept;
-  [[nodiscard]] std::optional<partition> oldest_of_length(std::size_t n);
-
-private:
-  std::mutex mutex_;
-  std::list<const partition*> live_;
-};
 
 /// All the state of a pool. Containers share it, and so may outlive the pool.
 ///
@@ -104,22 +90,6 @@ private:
 #include <yoke/pool/execution.hpp>
 
 namespace yoke::detail::inline YOKE_ABI {
-
-YOKE_INLINE layout_registry::entry layout_registry::add(const partition* cut) {
-  const std::lock_guard lock(mutex_);
-  return live_.insert(live_.end(), cut);
-}
-
-YOKE_INLINE void layout_registry::remove(entry e) noexcept {
-  const std::lock_guard lock(mutex_);
-  live_.erase(e);
-}
-
-YOKE_INLINE std::optional<partition> layout_registry::oldest_of_length(std::size_t n) {
-  const std::lock_guard lock(mutex_);
-  const auto found = std::ranges::find(live_, n, &partition::total);
-  return found != live_.end() ? std::optional(**found) : std::nullopt;
-}
 
 YOKE_INLINE core::core(pool_options options, std::shared_ptr<any_policy> splitter,
                        any_reducer reducer)
@@ -290,7 +260,8 @@ YOKE_INLINE void core::traced(const std::string& name, const std::function<void(
 YOKE_INLINE std::optional<dealer> core::dealer_for(const job& j, const partition& split) {
   const bool calibrates =
       j.may_deal && j.placed == nullptr && size() > 1 && !policy->knows(infos_, j.work);
-  if (!j.work.dynamic && !calibrates) return {};
+  const bool is_worth_dealing = j.work.dynamic && (size() > 1 || infos_[0].display);
+  if (!is_worth_dealing && !calibrates) return {};
   const std::vector<lane> lanes =
       j.placed != nullptr
           ? lanes_of(std::vector<double>(split.counts().begin(), split.counts().end()), infos_)
