@@ -125,7 +125,7 @@ SCENARIO(split, streamed) {
 }
 
 SCENARIO(adapt, uneven) {
-  const std::size_t n = large(arithmetic_rate, 1.0);
+  const std::size_t n = large(arithmetic_rate, 2.0);
   by_hand hand(time, 1);
   for (const auto& [name, cost] : {std::pair{"rising", shape::rising},
                                    {"falling", shape::falling},
@@ -195,10 +195,10 @@ SCENARIO(adapt, multi_pass) {
 
 SCENARIO(adapt, ten_budgets) {
   const std::size_t devices = yoke::list_devices().size();
-  if (on_rig()) vrig_set("scale=20000"); // Links are the bound, so the rig keeps up.
-  const std::size_t budget = on_rig() ? 96 << 10 : 256 << 20,
+  if (on_rig()) vrig_set("scale=100000"); // Links are the bound, so the rig keeps up.
+  const std::size_t budget = on_rig() ? 48 << 10 : 256 << 20,
                     n = 10 * devices * budget / sizeof(float);
-  const std::size_t probe = n / 4;
+  const std::size_t probe = n / 8;
   const auto pinned = pinned_zeros(probe);
   const auto copy = [&](card& c, std::size_t items) {
     check(cudaMemcpyAsync(c.in, pinned.get(), items * sizeof(float), cudaMemcpyHostToDevice,

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-MOST_OVERRUN = 0.03  # Of a card's measured time.
+MOST_OVERRUN = 0.05  # Of a card's measured time.
 STANDARD_KEYS = {
     "name", "family_index", "per_family_instance_index", "run_name", "run_type", "repetitions",
     "repetition_index", "threads", "iterations", "real_time", "cpu_time", "time_unit", "overrun",

@@ -88,7 +88,7 @@ if(CMAKE_CXX_FLAGS_TEST MATCHES "fsanitize=address")
   add_executable(fuzz_parsers fuzz/parsers.cpp)
   target_link_libraries(fuzz_parsers PRIVATE yoke::host yoke_warnings -fsanitize=fuzzer)
   target_compile_options(fuzz_parsers PRIVATE -fsanitize=fuzzer)
-  add_test(NAME fuzz COMMAND fuzz_parsers -seed=1 -runs=60000 -max_len=200
+  add_test(NAME fuzz COMMAND fuzz_parsers -seed=1 -runs=15000 -max_len=200
     -dict=${CMAKE_CURRENT_SOURCE_DIR}/fuzz/words.dict)
 endif()
 

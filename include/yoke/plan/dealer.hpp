@@ -55,8 +55,11 @@ private:
     double rate = 0, busy = 0;                         // Items a second; seconds so far.
     double queued = 0, last_taken = 0, last_ended = 0; // Items.
     double smallest = 0;                               // Items below which it is not full.
-    double growth = 2;                                 // 1 once it is known to be full.
+    double flat = 0;   // Seconds of the first piece whose time did not grow with its size.
+    double growth = 2; // 1 once it is known to be full.
 
+    /// What any piece costs, however small. Kernels may add much to the launch.
+    [[nodiscard]] double overhead() const { return std::max(is.latency, flat); }
     [[nodiscard]] double speed(double scale) const { return pieces > 1 ? rate : is.prior * scale; }
   };
 
@@ -110,6 +113,7 @@ YOKE_INLINE void dealer::ended(std::size_t device, std::size_t items, double sec
   if (++me.pieces > 2 && me.growth > 1) {
     const double grew = n / me.last_ended, gain = rate / me.rate;
     if (grew > 1 && gain > std::sqrt(grew)) {
+      if (me.flat == 0) me.flat = seconds;
       me.smallest = n;
       me.growth = 4;
     } else {
@@ -140,10 +144,10 @@ YOKE_INLINE double dealer::size_for(const seat& me, double share, double left) c
   double size = me.last_taken * me.growth;
   if (me.growth == 1) {
     size = uneven_ ? std::min(whole_share / 128, me.rate * me.busy / 16) : whole_share / 16;
-    size = std::min(std::max(size, 8 * me.rate * me.is.latency), 4 * me.last_taken);
+    size = std::min(std::max(size, 16 * me.rate * me.overhead()), 4 * me.last_taken);
   }
   const double shortest =
-      std::max(2 * me.is.latency, me.busy / 128); // Finer would only add starts.
+      std::max(2 * me.overhead(), me.busy / 128); // Finer would only add starts.
   size = std::min(size, std::max(left * share / 3, me.rate * shortest));
   size = std::max(size, me.smallest);
   return me.rate > 0 ? std::min(size, me.rate * me.is.longest) : size;

@@ -150,7 +150,7 @@ private:
   /// In step k every device sends to the k-th after it, so that no link has two users.
   void dispatch(courier& carrier) {
     const std::size_t n = devices_.size();
-    std::ranges::stable_sort(parcels_, {}, [n](const parcel& p) {
+    std::ranges::sort(parcels_, {}, [n](const parcel& p) {
       return (p.to.front().device + n - p.from.device) % n;
     });
     for (const parcel& p : parcels_)
