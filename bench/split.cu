@@ -195,7 +195,6 @@ SCENARIO(adapt, multi_pass) {
 
 SCENARIO(adapt, ten_budgets) {
   const std::size_t devices = yoke::list_devices().size();
-  if (on_rig()) vrig_set("scale=100000"); // Links are the bound, so the rig keeps up.
   const std::size_t budget = on_rig() ? 48 << 10 : 256 << 20,
                     n = 10 * devices * budget / sizeof(float);
   const std::size_t probe = n / 8;
@@ -210,7 +209,6 @@ SCENARIO(adapt, ten_budgets) {
   for (int call = 0; call < 2; ++call)
     figures["of_link_rate"] =
         ideal / time([&] { benchmark::DoNotOptimize(yoke::reduce(pool, values)); });
-  if (on_rig()) vrig_set(("scale=" + std::to_string(slowdown())).c_str());
 }
 
 } // namespace bench
