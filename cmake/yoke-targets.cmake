@@ -44,7 +44,7 @@ function(yoke_define_targets include_dir)
   if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
     target_compile_options(yoke::plan INTERFACE "$<${nvcc}:-std=c++20>")
   else()
-    target_compile_features(yoke::plan INTERFACE $<${nvcc}:cuda_std_20>)
+    target_compile_features(yoke::plan INTERFACE cuda_std_20)
   endif()
 
   yoke_add_cccl()
