@@ -142,17 +142,16 @@ YOKE_INLINE memory::buffer memory::lend(blocks& from, blocks::iterator node) {
 }
 
 YOKE_INLINE void memory::shrink_cache(std::size_t bytes) {
-  blocks dropped;
-  {
-    const std::lock_guard lock(mutex_);
-    while (cached_bytes_ > bytes || cached_.size() > most_cached) {
-      cached_bytes_ -= cached_.front().bytes;
-      dropped.splice(dropped.end(), cached_, cached_.begin());
-    }
+  const auto is_over = [&] { return cached_bytes_ > bytes || cached_.size() > most_cached; };
+  std::unique_lock lock(mutex_);
+  if (!is_over()) return;
+  lock.unlock();
+  main_.synchronize(); // cudaFree is no promised fence. If this throws, the cache keeps its blocks.
+  lock.lock();
+  for (; is_over(); cached_.pop_front()) {
+    cached_bytes_ -= cached_.front().bytes;
+    device_.release(cached_.front().data, memory_kind::device);
   }
-  if (!dropped.empty()) main_.synchronize(); // cudaFree is no promised fence.
-  for (const block& b : dropped)
-    device_.release(b.data, memory_kind::device);
 }
 
 YOKE_INLINE memory::buffer memory::take(std::size_t bytes, std::size_t preferred,
