@@ -17,8 +17,8 @@ struct piece {
 
 /// Hands out consecutive pieces of a job to whichever device asks. Not thread-safe.
 ///
-/// A device's pieces double until its time grows with their size, which shows that it is full.
-/// Then they stay a small part of the job, in items and in time, and shrink towards the end.
+/// A device's pieces start tiny and grow eightfold. They level off at a part of its share, which is
+/// as fine as the cost of starting a piece allows, and halve towards the end.
 class dealer {
 public:
   static constexpr double no_watchdog = 1e9;
@@ -50,27 +50,40 @@ public:
 private:
   struct seat {
     player is;
-    bool active = false;
+    bool active = false, is_full = false;
     std::size_t pieces = 0;
-    double rate = 0, busy = 0;                         // Items a second; seconds so far.
-    double queued = 0, last_taken = 0, last_ended = 0; // Items.
-    double smallest = 0;                               // Items below which it is not full.
-    double flat = 0;   // Seconds of the first piece whose time did not grow with its size.
-    double growth = 2; // 1 once it is known to be full.
+    double clock = 0;               // Seconds that its ended pieces took.
+    double rate = 0;                // Items a second, in the last of them.
+    double done = 0, busy = 0;      // Items and seconds of those that filled it, or else the last.
+    double shortest = no_watchdog;  // Seconds.
+    double queued = 0, largest = 0; // Items.
+    double unfilled = 0;            // The most items that took hardly longer than none.
 
+    /// The first piece may have loaded a module, so it says nothing of speed.
+    [[nodiscard]] bool is_timed() const { return pieces > 1; }
     /// What any piece costs, however small. Kernels may add much to the launch.
-    [[nodiscard]] double overhead() const { return std::max(is.latency, flat); }
-    [[nodiscard]] double speed(double scale) const { return pieces > 1 ? rate : is.prior * scale; }
+    [[nodiscard]] double overhead() const { return std::max(is.latency, is_timed() ? shortest : 0); }
+    /// A mean over the job so far, which unlike `rate` can be compared between devices.
+    [[nodiscard]] double speed(double scale) const {
+      return is_timed() ? done / busy : is.prior * scale;
+    }
+  };
+
+  /// The devices that are in, taken together.
+  struct table {
+    double scale = 1;    // What turns a prior into items a second.
+    double speed = 0;    // Items a second.
+    double left = 0;     // Items, dealt or not, that have still to be done.
+    double overhead = 0; // The mean, weighted by speed.
   };
 
   std::vector<seat> seats_;
   std::size_t items_, grain_, next_ = 0;
   bool uneven_;
 
-  /// What turns a prior into items a second.
-  [[nodiscard]] double timed_scale() const;
+  [[nodiscard]] table table_at(double clock) const;
 
-  [[nodiscard]] double size_for(const seat& me, double share, double left) const;
+  [[nodiscard]] double size_for(const seat& me, const table& all) const;
 };
 
 } // namespace yoke::detail
@@ -82,75 +95,70 @@ namespace yoke::detail {
 YOKE_INLINE piece dealer::take(std::size_t device) {
   seat& me = seats_[device];
   if (finished() || !me.active) return {};
-  const double scale = timed_scale();
-  double others = 0, others_queued = 0;
-  for (const seat& other : seats_) {
-    if (!other.active || &other == &me) continue;
-    others += other.speed(scale);
-    others_queued += other.queued;
-  }
-  const auto left = static_cast<double>(items_ - next_);
-  const double share = me.speed(scale) / (me.speed(scale) + others);
-  const double wanted = std::min(size_for(me, share, left), left);
+  const table all = table_at(me.clock);
+  const double wanted = std::min(size_for(me, all), static_cast<double>(items_ - next_));
   const std::size_t grains = std::max<std::size_t>(static_cast<std::size_t>(wanted) / grain_, 1);
   const std::size_t size = std::min({grains * grain_, me.is.limit, items_ - next_});
 
-  const double mine = me.queued + static_cast<double>(size);
-  if (me.pieces > 1 && mine * others > (left + others_queued) * me.rate) {
+  const double mine = me.queued + static_cast<double>(size), speed = me.speed(all.scale);
+  if (me.is_timed() && mine * (all.speed - speed) > (all.left - me.queued) * speed) {
     me.active = me.queued > 0;
     return {};
   }
   me.queued = mine;
-  me.last_taken = static_cast<double>(size);
   return {std::exchange(next_, next_ + size), size};
 }
 
 YOKE_INLINE void dealer::ended(std::size_t device, std::size_t items, double seconds) {
   seat& me = seats_[device];
   const auto n = static_cast<double>(items);
-  const double rate = n / std::max(seconds, 1e-9);
-  // The first piece may have loaded a module, so it is compared with nothing.
-  if (++me.pieces > 2 && me.growth > 1) {
-    const double grew = n / me.last_ended, gain = rate / me.rate;
-    if (grew > 1 && gain > std::sqrt(grew)) {
-      if (me.flat == 0) me.flat = seconds;
-      me.smallest = n;
-      me.growth = 4;
-    } else {
-      me.growth = 1;
-    }
-  }
-  if (me.pieces > 1) me.busy += seconds;
+  seconds = std::max(seconds, 1e-9);
   me.queued = std::max(me.queued - n, 0.0);
-  me.last_ended = n;
-  me.rate = rate;
+  me.largest = std::max(me.largest, n);
+  me.rate = n / seconds;
+  me.clock += seconds;
+  if (++me.pieces == 1) return;
+  me.shortest = std::min(me.shortest, seconds);
+  if (!me.is_full) {
+    me.done = me.busy = 0;
+    me.is_full = seconds > 1.5 * me.overhead();
+    if (!me.is_full && me.pieces > 2) me.unfilled = n;
+  }
+  me.done += n;
+  me.busy += seconds;
 }
 
-YOKE_INLINE double dealer::timed_scale() const {
-  double rates = 0, priors = 0;
+YOKE_INLINE dealer::table dealer::table_at(double clock) const {
+  table all{.left = static_cast<double>(items_ - next_)};
+  double speeds = 0, priors = 0;
   for (const seat& s : seats_) {
-    if (s.pieces < 2) continue;
-    rates += s.rate;
+    if (!s.is_timed()) continue;
+    speeds += s.speed(0);
     priors += s.is.prior;
   }
-  return priors > 0 ? rates / priors : 1;
+  if (priors > 0) all.scale = speeds / priors;
+  for (const seat& s : seats_) {
+    if (!s.active) continue;
+    all.speed += s.speed(all.scale);
+    all.left += std::max(s.queued - std::max(clock - s.clock, 0.0) * s.rate, 0.0);
+    all.overhead += s.speed(all.scale) * s.overhead();
+  }
+  all.overhead /= all.speed;
+  return all;
 }
 
-YOKE_INLINE double dealer::size_for(const seat& me, double share, double left) const {
-  const double whole_share = static_cast<double>(items_) * share;
-  // With a watchdog, nothing may be assumed of what an item costs.
-  if (me.last_taken == 0)
-    return me.is.longest < no_watchdog ? 1 : whole_share / (uneven_ ? 8192 : 1024);
-  double size = me.last_taken * me.growth;
-  if (me.growth == 1) {
-    size = uneven_ ? std::min(whole_share / 128, me.rate * me.busy / 16) : whole_share / 16;
-    size = std::min(std::max(size, 16 * me.rate * me.overhead()), 4 * me.last_taken);
-  }
-  const double shortest =
-      std::max(2 * me.overhead(), me.busy / 128); // Finer would only add starts.
-  size = std::min(size, std::max(left * share / 3, me.rate * shortest));
-  size = std::max(size, me.smallest);
-  return me.rate > 0 ? std::min(size, me.rate * me.is.longest) : size;
+YOKE_INLINE double dealer::size_for(const seat& me, const table& all) const {
+  const double share = me.speed(all.scale) / all.speed, whole = static_cast<double>(items_) * share;
+  if (me.pieces == 0) // With a watchdog, nothing may be assumed of what an item costs.
+    return me.is.longest < no_watchdog ? 1 : whole / (uneven_ ? 4096 : 512);
+  // A slow device starts pieces as often as the rest, though that costs it more: its time is worth
+  // little, and one long piece of costly items would hold up the job.
+  const double level =
+      uneven_ ? std::clamp(100 * all.overhead * me.rate, whole / 256, whole / 24) : whole / 4;
+  const double due = all.left * share - me.queued;
+  const double worth_starting = me.rate * std::max(3 * me.overhead(), me.busy / 256);
+  const double size = std::max({std::min(level, due / 2), worth_starting, me.unfilled});
+  return std::min({size, 8 * me.largest, me.rate * me.is.longest});
 }
 
 } // namespace yoke::detail
