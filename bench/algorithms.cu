@@ -86,7 +86,7 @@ struct resident_data {
 
 std::size_t by_traffic(double bytes_per_item) {
   return large([=](const yoke::device_info& d) { return d.memory_bandwidth / bytes_per_item; },
-               0.3);
+               0.6);
 }
 
 double of_ideal(stopwatch& time, double bytes_per_item, const kernel& solo,
@@ -213,6 +213,13 @@ SCENARIO(algorithm, sort) {
   hand.cards.clear();
 
   resident_data d(n);
+  for (int call = 0; call < 2; ++call) {
+    time(d.pool, [&] { yoke::sort(d.pool, d.x); });
+    unpaced([&] {
+      yoke::rebalance(d.pool, d.x);
+      d.refill();
+    });
+  }
   double exchange = 0; // Of random keys, a shard keeps the fraction that it is of the whole.
   for (std::size_t i = 0; i < links.size(); ++i) {
     const auto count = static_cast<double>(d.x.partition().counts()[i]);

@@ -5,7 +5,11 @@ namespace bench {
 
 using shape = arithmetic::cost;
 
-yoke::pool_options lean() { return {.memory_limit = on_rig() ? std::size_t{64} << 20 : 0}; }
+/// The rig fills each new block, in real time, so a pool's staging room is kept small there.
+yoke::pool_options lean() { return {.memory_limit = on_rig() ? std::size_t{16} << 20 : 0}; }
+
+/// With more cards than cores a launch may be 10 ms late, so more cards get a longer job.
+double job_seconds() { return std::max(0.4, 0.125 * static_cast<double>(yoke::list_devices().size())); }
 
 float sum_arithmetic(yoke::pool_base& pool, const yoke::workload& work, shape cost = shape::even) {
   return yoke::transform_reduce(pool, yoke::indices(work), arithmetic{cost, work.items}, 0.0F,
@@ -56,7 +60,7 @@ void load_kernels(const std::function<void(yoke::pool_base&)>& call) {
 }
 
 SCENARIO(split, fp32) {
-  const std::size_t n = large(arithmetic_rate);
+  const std::size_t n = large(arithmetic_rate, job_seconds());
   by_hand hand(time, large([](auto& d) { return d.memory_bandwidth / 4; }, 0.05));
   const double ideal = compare_rules(figures, hand, arithmetic_by_hand(shape::even), n);
   for (const std::size_t items : {std::size_t{100}, n})
@@ -66,7 +70,7 @@ SCENARIO(split, fp32) {
 }
 
 SCENARIO(split, resident) {
-  const std::size_t n = large([](auto& d) { return d.memory_bandwidth / 4; });
+  const std::size_t n = large([](auto& d) { return d.memory_bandwidth / 4; }, job_seconds());
   by_hand hand(time, n);
   const double ideal = compare_rules(figures, hand, sum_by_hand, n);
   hand.cards.clear();
@@ -111,7 +115,7 @@ std::shared_ptr<float> pinned_zeros(std::size_t n) {
 }
 
 SCENARIO(split, streamed) {
-  const std::size_t n = large([](auto&) { return 16e9 / 4; }, 0.8);
+  const std::size_t n = large([](auto&) { return 16e9 / 4; }, std::max(0.8, job_seconds()));
   by_hand hand(time, std::max(n, large([](auto& d) { return d.memory_bandwidth / 4; }, 0.05)));
   const auto pinned = pinned_zeros(n);
   const double ideal = compare_rules(figures, hand, streamed_by_hand(pinned.get()), n);

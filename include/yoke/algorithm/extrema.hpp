@@ -2,46 +2,62 @@
 
 #include <yoke/algorithm/detail/reduce_chunk.hpp>
 
+#include <cstdint>
+#include <vector>
+
 namespace yoke::detail::inline YOKE_ABI {
 
-template <class T>
+template <class T, class Index>
 struct candidate {
   T value;
-  std::size_t index;
+  Index index;
 };
 
+/// Positions in a chunk fit in 32 bits, which makes the kernel cheaper.
 template <class T, class In>
 struct candidate_at {
   In in;
-  std::size_t first;
-  __host__ __device__ candidate<T> operator()(std::size_t i) const {
-    return {in[static_cast<std::ptrdiff_t>(i)], first + i};
+  __host__ __device__ candidate<T, std::uint32_t> operator()(std::size_t i) const {
+    return {in[static_cast<std::ptrdiff_t>(i)], static_cast<std::uint32_t>(i)};
   }
 };
 
 /// Ties go to the lower index, which makes it commute.
-template <class T, class Less, bool Largest>
+template <class Less, bool Largest>
 struct better {
   Less less;
-  [[nodiscard]] __host__ __device__ bool beats(const T& a, const T& b) const {
-    return Largest ? less(b, a) : less(a, b);
-  }
-  __host__ __device__ candidate<T> operator()(const candidate<T>& a, const candidate<T>& b) const {
-    return (a.index < b.index ? beats(b.value, a.value) : !beats(a.value, b.value)) ? b : a;
+  template <class T, class Index>
+  __host__ __device__ candidate<T, Index> operator()(const candidate<T, Index>& a,
+                                                     const candidate<T, Index>& b) const {
+    const auto &low = Largest ? a : b, &high = Largest ? b : a;
+    const bool is_b =
+        less(low.value, high.value) || (b.index < a.index && !less(high.value, low.value));
+    return is_b ? b : a;
   }
 };
 
 template <bool Largest, class In, class Less>
 std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   using T = value_t<In>;
+  using local = candidate<T, std::uint32_t>;
+  const better<callable<bool, portable_t<Less>>, Largest> choose{returning<bool>(less)};
   auto source = reading(in);
   sweep items(pool, model_name<void(T, Less)>(Largest ? "max_element" : "min_element"), {&source});
-  const auto best = reduce_sweep<candidate<T>>(
-      items, {}, better<T, callable<bool, portable_t<Less>>, Largest>{returning<bool>(less)},
-      [&](chunk& c) {
-        return tabulated(candidate_at<T, decltype(source.at(c))>{source.at(c), c.first});
-      });
-  return best ? best->index : 0;
+  partials<local> results(items.pool());
+  items.waits = true;
+  items.run([&](chunk& c) {
+    local* const best = c.s.scratch<local>(1).data();
+    reduce_chunk(c, tabulated(candidate_at<T, decltype(source.at(c))>{source.at(c)}), seed<local>{},
+                 choose, best);
+    fetch(c.d, results.add(c), best);
+  });
+  std::vector<partial<local>> of_chunks;
+  results.append_to(of_chunks);
+  std::vector<partial<candidate<T, std::size_t>>> all;
+  for (const auto& [first, best] : of_chunks)
+    all.push_back({first, {best.value, first + best.index}});
+  accumulate(items.pool(), results.some_device(), all, choose);
+  return all.empty() ? 0 : all.back().value.index;
 }
 
 } // namespace yoke::detail::inline YOKE_ABI
