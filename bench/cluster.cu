@@ -12,7 +12,7 @@ double over_ranks(double value, MPI_Op op) {
   return value;
 }
 
-SCENARIO(cluster, fp32) {
+SCENARIO(cluster, fp32_on_ranks) {
   yoke::device_pool pool;
   yoke::cluster cluster(pool, MPI_COMM_WORLD);
   const std::size_t own = large(arithmetic_rate);

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -195,7 +196,7 @@ private:
 
 /// A chain of multiply-adds. Its length depends on where the item lies, as `shape` says.
 struct arithmetic {
-  enum class cost { even, rising, falling, hot };
+  enum class cost : std::uint8_t { even, rising, falling, hot };
 
   cost shape = cost::even;
   std::size_t items = 1;

@@ -9,7 +9,9 @@ using shape = arithmetic::cost;
 yoke::pool_options lean() { return {.memory_limit = on_rig() ? std::size_t{16} << 20 : 0}; }
 
 /// With more cards than cores a launch may be 10 ms late, so more cards get a longer job.
-double job_seconds() { return std::max(0.4, 0.125 * static_cast<double>(yoke::list_devices().size())); }
+double job_seconds() {
+  return std::max(0.4, 0.125 * static_cast<double>(yoke::list_devices().size()));
+}
 
 float sum_arithmetic(yoke::pool_base& pool, const yoke::workload& work, shape cost = shape::even) {
   return yoke::transform_reduce(pool, yoke::indices(work), arithmetic{cost, work.items}, 0.0F,

@@ -65,7 +65,7 @@ template <class F, template <class> class Standard, class T>
 inline constexpr bool is_standard =
     std::is_same_v<portable_t<F>, Standard<void>> || std::is_same_v<portable_t<F>, Standard<T>>;
 
-#ifdef __CUDACC__
+#ifdef __NVCC__
 template <class F>
 inline constexpr bool is_device_lambda = __nv_is_extended_device_lambda_closure_type(F);
 #else

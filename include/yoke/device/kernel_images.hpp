@@ -48,9 +48,7 @@ YOKE_INLINE kernel_image::~kernel_image() { // A shared library may be unloaded 
     break;
   }
 }
-#endif
 
-#if YOKE_HAS_GPU
 YOKE_INLINE std::string missing_kernels(const device_info& gpu) {
   for (kernel_image* image = kernel_image::newest; image != nullptr; image = image->older) {
     cudaFuncAttributes attributes{};
