@@ -48,6 +48,9 @@ TEST_CASE("element-wise algorithms match the standard library") {
     yoke::copy(pool, y, z);
     yoke::copy(pool, z, on_host);
     CHECK(on_host == values);
+    std::vector<double> widened(values.size());
+    yoke::copy(pool, z, widened);
+    CHECK(std::ranges::equal(widened, values));
   });
 }
 

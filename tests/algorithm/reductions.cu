@@ -25,6 +25,8 @@ TEST_CASE("reductions match the standard library") {
           static_cast<std::size_t>(std::ranges::count_if(v, is_odd{})));
     CHECK(yoke::inner_product(pool, x, w, 3) ==
           std::inner_product(v.begin(), v.end(), w.begin(), 3));
+    CHECK(yoke::inner_product(pool, x, w, -999, cuda::maximum<>{}, std::minus{}) ==
+          std::inner_product(v.begin(), v.end(), w.begin(), -999, cuda::maximum<>{}, std::minus{}));
     CHECK(yoke::min_element(pool, x) == index(std::ranges::min_element(v)));
     CHECK(yoke::max_element(pool, x) == index(std::ranges::max_element(v)));
     CHECK(yoke::min_element(pool, v) == index(std::ranges::min_element(v)));

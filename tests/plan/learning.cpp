@@ -101,9 +101,10 @@ TEST_CASE("a device that was dropped is tried again") {
 }
 
 /// The fraction of ideal at which devices of these speeds finish a job whose first x (from 0 to 1)
-/// costs `cost_up_to(x)`, of 1 in all.
+/// costs `cost_up_to(x)`, of 1 in all. Each piece costs `start` more, on the same scale.
 double dealt_efficiency(const std::vector<double>& speeds,
-                        const std::function<double(double)>& cost_up_to) {
+                        const std::function<double(double)>& cost_up_to, double start = 0,
+                        bool uneven = true) {
   constexpr std::size_t items = 1'000'000;
   struct queued {
     std::size_t items;
@@ -111,7 +112,7 @@ double dealt_efficiency(const std::vector<double>& speeds,
   };
   yoke::detail::dealer dealer(
       std::vector(speeds.size(), yoke::detail::dealer::player{1, 1e-5, 1e9, items}), items, 1,
-      true);
+      uneven);
   std::vector<std::deque<queued>> queues(speeds.size());
   std::size_t next = 0;
   double now = 0, total_speed = 0;
@@ -120,7 +121,7 @@ double dealt_efficiency(const std::vector<double>& speeds,
       const auto [begin, size] = dealer.take(d);
       if (size == 0) return;
       REQUIRE(begin == std::exchange(next, begin + size));
-      const double seconds = 1e-5 + (cost_up_to(static_cast<double>(next) / items) -
+      const double seconds = 1e-5 + (start + cost_up_to(static_cast<double>(next) / items) -
                                      cost_up_to(static_cast<double>(begin) / items)) /
                                         speeds[d];
       queues[d].push_back(
@@ -159,6 +160,16 @@ TEST_CASE("dealt pieces balance uneven cost") {
               return 0.2 * x + 8 * std::clamp(x - start, 0.0, 0.1);
             }) > 0.95);
     }
+  }
+}
+
+TEST_CASE("dealing stays balanced where a piece is costly to start") {
+  const std::vector speeds{0.34, 0.14, 0.15, 0.125, 0.125, 0.054, 0.033, 0.033};
+  CHECK(dealt_efficiency(speeds, [](double x) { return x; }, 2e-4, false) > 0.95);
+  for (const double start : {0.0, 0.3, 0.6, 0.8, 0.9}) {
+    CAPTURE(start);
+    const auto hot = [=](double x) { return 0.28 * x + 7.2 * std::clamp(x - start, 0.0, 0.1); };
+    CHECK(dealt_efficiency(speeds, hot, 5e-5) > 0.95);
   }
 }
 

@@ -4,6 +4,9 @@
 
 #ifdef YOKE_TEST_NCCL
 #include <yoke/nccl.hpp>
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #endif
 
 namespace test::links {
@@ -141,6 +144,23 @@ TEST_CASE("NCCL carries what it can, and leaves no stray context") {
   CHECK(vrig_count(2, "nccl_bytes") > 0);
   CHECK(vrig_count(0, "context") == 0);
   CHECK_ERROR(invalid_argument, "named twice", nccl_pool(small("1,1")));
+}
+
+template <class T>
+void check_16_bits(nccl_pool& pool) {
+  yoke::replicated<T> g(pool, std::vector<T>(500, T(-1.5F)));
+  const std::size_t before = pool.report().bytes.by_reducer;
+  yoke::all_reduce(pool, g, std::plus{});
+  yoke::all_reduce(pool, g, cuda::maximum<>{}, yoke::partition({1, 0, 1}));
+  CHECK(std::ranges::count(g.to_host(1), -4.5F, [](T v) { return static_cast<float>(v); }) == 500);
+  CHECK(pool.report().bytes.by_reducer == before + 2000);
+}
+
+TEST_CASE("NCCL reduces 16-bit floats") {
+  if (!on_rig("3xt4")) return;
+  nccl_pool pool(small());
+  check_16_bits<__half>(pool);
+  check_16_bits<__nv_bfloat16>(pool);
 }
 
 TEST_CASE("NCCL's failures are errors or are avoided") {

@@ -55,14 +55,14 @@ private:
     double clock = 0;               // Seconds that its ended pieces took.
     double rate = 0;                // Items a second, in the last of them.
     double done = 0, busy = 0;      // Items and seconds of those that filled it, or else the last.
-    double shortest = no_watchdog;  // Seconds.
+    double fixed = no_watchdog;     // Seconds that a piece of no items would take, at most.
     double queued = 0, largest = 0; // Items.
     double unfilled = 0;            // The most items that took hardly longer than none.
 
     /// The first piece may have loaded a module, so it says nothing of speed.
     [[nodiscard]] bool is_timed() const { return pieces > 1; }
     /// What any piece costs, however small. Kernels may add much to the launch.
-    [[nodiscard]] double overhead() const { return std::max(is.latency, is_timed() ? shortest : 0); }
+    [[nodiscard]] double overhead() const { return std::max(is.latency, is_timed() ? fixed : 0); }
     /// A mean over the job so far, which unlike `rate` can be compared between devices.
     [[nodiscard]] double speed(double scale) const {
       return is_timed() ? done / busy : is.prior * scale;
@@ -71,10 +71,10 @@ private:
 
   /// The devices that are in, taken together.
   struct table {
-    double scale = 1;    // What turns a prior into items a second.
-    double speed = 0;    // Items a second.
-    double left = 0;     // Items, dealt or not, that have still to be done.
-    double overhead = 0; // The mean, weighted by speed.
+    double scale = 1;           // What turns a prior into items a second.
+    double speed = 0, rate = 0; // The sums of the seats'.
+    double left = 0;            // Items, dealt or not, that have still to be done.
+    double overhead = 0;        // The mean, weighted by speed.
   };
 
   std::vector<seat> seats_;
@@ -118,11 +118,13 @@ YOKE_INLINE void dealer::ended(std::size_t device, std::size_t items, double sec
   me.rate = n / seconds;
   me.clock += seconds;
   if (++me.pieces == 1) return;
-  me.shortest = std::min(me.shortest, seconds);
+  me.fixed = std::min(me.fixed, seconds);
   if (!me.is_full) {
-    me.done = me.busy = 0;
     me.is_full = seconds > 1.5 * me.overhead();
     if (!me.is_full && me.pieces > 2) me.unfilled = n;
+    if (me.is_full && n > me.done) // Where the line through the last two pieces meets zero items.
+      me.fixed = std::clamp(me.busy - me.done * (seconds - me.busy) / (n - me.done), 0.0, me.fixed);
+    me.done = me.busy = 0;
   }
   me.done += n;
   me.busy += seconds;
@@ -140,6 +142,7 @@ YOKE_INLINE dealer::table dealer::table_at(double clock) const {
   for (const seat& s : seats_) {
     if (!s.active) continue;
     all.speed += s.speed(all.scale);
+    all.rate += s.rate;
     all.left += std::max(s.queued - std::max(clock - s.clock, 0.0) * s.rate, 0.0);
     all.overhead += s.speed(all.scale) * s.overhead();
   }
@@ -148,7 +151,10 @@ YOKE_INLINE dealer::table dealer::table_at(double clock) const {
 }
 
 YOKE_INLINE double dealer::size_for(const seat& me, const table& all) const {
-  const double share = me.speed(all.scale) / all.speed, whole = static_cast<double>(items_) * share;
+  // Either measure can flatter a device that has had cheaper items than the others.
+  const double share =
+      std::min(me.speed(all.scale) / all.speed, me.is_timed() ? me.rate / all.rate : 1);
+  const double whole = static_cast<double>(items_) * share;
   if (me.pieces == 0) // With a watchdog, nothing may be assumed of what an item costs.
     return me.is.longest < no_watchdog ? 1 : whole / (uneven_ ? 4096 : 512);
   // A slow device starts pieces as often as the rest, though that costs it more: its time is worth
@@ -157,7 +163,7 @@ YOKE_INLINE double dealer::size_for(const seat& me, const table& all) const {
       uneven_ ? std::clamp(100 * all.overhead * me.rate, whole / 256, whole / 24) : whole / 4;
   const double due = all.left * share - me.queued;
   const double worth_starting = me.rate * std::max(3 * me.overhead(), me.busy / 256);
-  const double size = std::max({std::min(level, due / 2), worth_starting, me.unfilled});
+  const double size = std::max(std::min(std::max(level, me.unfilled), due / 2), worth_starting);
   return std::min({size, 8 * me.largest, me.rate * me.is.longest});
 }
 
