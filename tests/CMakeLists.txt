@@ -122,6 +122,7 @@ if(TARGET vrig)
   add_script_test(misuse misuse/check ${CMAKE_CXX_COMPILER} ${CMAKE_CUDA_COMPILER}
     ${PROJECT_SOURCE_DIR}/include ${YOKE_CCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
   add_script_test(rig.selftest vrig/selftest/run)
+  set_tests_properties(rig.selftest consumer.fetch misuse PROPERTIES COST 100) # The long go first.
 
   if(YOKE_TEST_HARDWARE)
     add_source_tests(gpu tests_cuda SOURCES ${portable})
