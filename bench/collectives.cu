@@ -21,9 +21,9 @@ yoke::pool_options staging_only() { return {.memory_limit = on_rig() ? std::size
 SCENARIO(collective, large_buffer) {
   const std::size_t n = on_rig() ? 1 << 15 : 1 << 26;
   yoke::device_pool pool(staging_only());
-  const double ours = time_all_reduce(time, pool, n, 1);
+  const double ours = time_all_reduce(time, pool, n, 3);
   yoke::device_pool<yoke::equal_split, yoke::nccl_reducer> ring(staging_only());
-  figures["over_ring"] = ours / time_all_reduce(time, ring, n, 1);
+  figures["over_ring"] = ours / time_all_reduce(time, ring, n, 3);
 }
 
 /// Over the time of gathering to the host, adding there and copying back.

@@ -89,6 +89,17 @@ TEST_CASE("at every size the pool is no slower than its best device") {
   }
 }
 
+TEST_CASE("the best device is not dropped for the time that it took to load its kernels") {
+  for (const std::size_t items : counts{1, 3}) {
+    machine m({{1e-5, 2e-4}, {1e-5, 9e-4}, {1e-5, 9e-4}, {1e-5, 9e-4}});
+    const yoke::timing loading{0, items, 1.0, false};
+    m.policy.observe(m.devices, {items}, {&loading, 1});
+    for (int i = 0; i < 4; ++i)
+      m.call(items);
+    CHECK(m.split(items)[0] == items);
+  }
+}
+
 TEST_CASE("a device that was dropped is tried again") {
   machine m({{1e-5, 1e-9}, {1.0, 1e-9}});
   for (int i = 0; i < 10; ++i)

@@ -24,6 +24,7 @@ public:
   double items = 0, seconds = 0; ///< The last share, and the time that such a share takes.
   double fixed = -1;             ///< The fitted fixed cost; negative until there is one.
   bool warm = false;
+  std::size_t samples = 0;
   std::size_t idle = 0; ///< Calls since the device last had items.
 
   /// The line through this point. Some slope is always left, or a share would have no bound.
@@ -115,6 +116,7 @@ YOKE_INLINE void speed_point::add(const timing& sample, double latency) {
 YOKE_INLINE void speed_curve::add(int size, const timing& sample, double latency) {
   speed_point& point = points[size];
   point.idle = 0;
+  ++point.samples;
   point.add(sample, latency);
   const speed_point& smallest = std::ranges::find_if(points, [](const auto& entry) {
                                   return entry.second.items > 0;

@@ -189,9 +189,10 @@ throughput_weighted::price_joining(std::vector<cost>& costs, detail::device_span
     if (!curves[i]) continue;
     const auto point = curves[i]->points.find(detail::size_class(items));
     if (point == curves[i]->points.end()) continue;
-    const std::size_t idle = point->second.idle;
-    const bool is_untried = point->second.items == 0 && idle == 2;
-    if (is_untried || idle % retry_period == retry_period - 1)
+    const detail::speed_point& last = point->second;
+    const bool is_untried = last.items == 0 && last.idle == 2;
+    const bool was_only_loading = last.samples == 1 && !last.warm && last.idle > 0;
+    if (is_untried || was_only_loading || last.idle % retry_period == retry_period - 1)
       costs[i] = {best.fixed, std::min(costs[i].per_item, (alone(best) - best.fixed) / 2)};
   }
 }
