@@ -145,7 +145,7 @@ void print_links(const survey& s) {
   for (std::size_t b = 0; b < n; ++b)
     std::cout << padded(text({b}), 10, true);
   for (std::size_t i = 0; i < cells.size(); ++i)
-    std::cout << (i % n == 0 ? "\n" + padded(text({i / n}), 4, true) : "")
+    std::cout << (i % n == 0 ? text({"\n", padded(text({i / n}), 4, true)}) : "")
               << padded(cells[i], 10, true);
   std::cout << '\n' << links_text(s.links);
   for (const yoke::link_info& l : s.links)
