@@ -128,6 +128,10 @@ TEST_CASE("a card may die at any step") {
   for (const char* rig : {"3xt4", "3xt4 p2p=none sticky=device"}) {
     if (!on_rig(rig)) continue;
     const bool others_live = has(rig, "sticky");
+    { // CUB keeps its first answers about a card, failures too, and reviving cannot clear them.
+      equal_pool healthy(options(3, 256 * kib));
+      whole_job(healthy);
+    }
     int step = 0;
     for (bool has_died = true; has_died; ++step) {
       CAPTURE(step);
