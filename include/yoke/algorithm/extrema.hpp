@@ -3,6 +3,7 @@
 #include <yoke/algorithm/detail/reduce_chunk.hpp>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace yoke::detail::inline YOKE_ABI {
@@ -43,13 +44,9 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   const better<callable<bool, portable_t<Less>>, Largest> choose{returning<bool>(less)};
   auto source = reading(in);
   sweep items(pool, model_name<void(T, Less)>(Largest ? "max_element" : "min_element"), {&source});
-  partials<local> results(items.pool());
-  items.waits = true;
-  items.run([&](chunk& c) {
-    local* const best = c.s.scratch<local>(1).data();
-    reduce_chunk(c, tabulated(candidate_at<T, decltype(source.at(c))>{source.at(c)}), seed<local>{},
-                 choose, best);
-    fetch(c.d, results.add(c), best);
+  std::optional<local> no_init;
+  const partials<local> results = reduce_chunks(items, no_init, choose, [&](chunk& c) {
+    return tabulated(candidate_at<T, decltype(source.at(c))>{source.at(c)});
   });
   std::vector<partial<local>> of_chunks;
   results.append_to(of_chunks);

@@ -2,6 +2,7 @@
 
 #include <yoke/plan/compilation.hpp>
 #include <yoke/plan/partition.hpp>
+#include <yoke/plan/speed_curve.hpp>
 
 #include <algorithm>
 #include <cmath>
@@ -122,8 +123,8 @@ YOKE_INLINE void dealer::ended(std::size_t device, std::size_t items, double sec
   if (!me.is_full) {
     me.is_full = seconds > 1.5 * me.overhead();
     if (!me.is_full && me.pieces > 2) me.unfilled = n;
-    if (me.is_full && n > me.done) // Where the line through the last two pieces meets zero items.
-      me.fixed = std::clamp(me.busy - me.done * (seconds - me.busy) / (n - me.done), 0.0, me.fixed);
+    if (me.is_full && n > me.done)
+      me.fixed = std::min(me.fixed, intercept(me.done, me.busy, n, seconds));
     me.done = me.busy = 0;
   }
   me.done += n;

@@ -18,6 +18,12 @@ namespace yoke::detail {
 /// Jobs within a factor of two share a class.
 inline int size_class(std::size_t items) { return static_cast<int>(std::bit_width(items)); }
 
+/// The fixed cost that two timings imply: where the line through them meets zero items.
+inline double intercept(double items, double seconds, double other_items, double other_seconds) {
+  const double slope = (other_seconds - seconds) / (other_items - items);
+  return std::clamp(seconds - slope * items, 0.0, std::min(seconds, other_seconds));
+}
+
 /// What one device takes for its share of jobs of one kind and size class.
 class speed_point {
 public:
@@ -33,9 +39,6 @@ public:
   [[nodiscard]] bool spans_with(double other_items) const {
     return std::max(items, other_items) >= 2 * std::min(items, other_items);
   }
-
-  /// Where the line through this point and another meets zero items.
-  [[nodiscard]] double intercept(double other_items, double other_seconds) const;
 
   /// Keeps the median of recent samples, which ignores noise. Two samples in a row that are far
   /// off on one side are a real change, and replace the rest.
@@ -79,16 +82,11 @@ YOKE_INLINE cost speed_point::line(double latency) const {
   return {start, (seconds - start) / items};
 }
 
-YOKE_INLINE double speed_point::intercept(double other_items, double other_seconds) const {
-  const double slope = (other_seconds - seconds) / (other_items - items);
-  return std::clamp(seconds - slope * items, 0.0, std::min(seconds, other_seconds));
-}
-
 YOKE_INLINE void speed_point::add(const timing& sample, double latency) {
   const auto n = static_cast<double>(sample.items);
   if (warm && !sample.warm && ++cold_in_a_row_ < 3) return; // Some bodies always allocate.
   if (sample.warm) cold_in_a_row_ = 0;
-  if (warm && spans_with(n)) fixed = intercept(n, sample.seconds);
+  if (warm && spans_with(n)) fixed = intercept(items, seconds, n, sample.seconds);
 
   if (!warm || std::max(n, items) > 1.25 * std::min(n, items)) {
     kept_ = 0;
@@ -122,7 +120,7 @@ YOKE_INLINE void speed_curve::add(int size, const timing& sample, double latency
                                   return entry.second.items > 0;
                                 })->second;
   if (point.warm && smallest.warm && point.items >= 2 * smallest.items)
-    point.fixed = smallest.intercept(point.items, point.seconds);
+    point.fixed = intercept(smallest.items, smallest.seconds, point.items, point.seconds);
 }
 
 YOKE_INLINE std::optional<int> speed_curve::nearest(int size) const {

@@ -93,21 +93,28 @@ void reduce_chunk(chunk& c, In in, seed<T> start, Op op, T* result) {
 #endif
 }
 
-/// Reduces `values(chunk)` over a sweep, after `init`. Empty if there is neither.
+/// Reduces each chunk's `values(chunk)`. A chunk that is the whole sweep starts from `init`, and
+/// takes it away, so that nothing is left to combine.
 template <class T, class Op, class Values>
-std::optional<T> reduce_sweep(sweep& items, std::optional<T> init, Op op, Values values) {
+partials<T> reduce_chunks(sweep& items, std::optional<T>& init, Op op, Values values) {
   partials<T> results(items.pool());
-  bool has_used_init = false;
   items.waits = true;
   items.run([&](chunk& c) {
-    const bool is_whole = c.size == items.size(); // Then nothing is left to combine.
+    const bool is_whole = c.size == items.size();
     T* const result = c.s.scratch<T>(1).data();
     reduce_chunk(c, values(c), seed<T>{init.value_or(T{}), is_whole && init}, op, result);
     fetch(c.d, results.add(c), result);
-    if (is_whole) has_used_init = true;
+    if (is_whole) init.reset();
   });
+  return results;
+}
+
+/// Reduces `values(chunk)` over a sweep, after `init`. Empty if there is neither.
+template <class T, class Op, class Values>
+std::optional<T> reduce_sweep(sweep& items, std::optional<T> init, Op op, Values values) {
+  const partials<T> results = reduce_chunks(items, init, op, values);
   std::vector<partial<T>> parts;
-  if (init && !has_used_init) parts.push_back({0, *init});
+  if (init) parts.push_back({0, *init});
   results.append_to(parts);
   accumulate(items.pool(), results.some_device(), parts, op);
   return parts.empty() ? std::nullopt : std::optional<T>(parts.back().value);
