@@ -3,6 +3,7 @@
 #include <yoke/device/device.hpp>
 #include <yoke/transfer/reducer.hpp>
 
+#include <algorithm>
 #include <functional>
 #include <vector>
 
@@ -17,6 +18,12 @@ struct fold_rows {
   std::byte* result; ///< May be one of the rows.
   std::size_t count;
 };
+
+/// A device's place among the sources, or their number.
+inline std::size_t row_of(const flow& f, std::size_t device) {
+  return static_cast<std::size_t>(std::ranges::find(f.sources, device, &flow::source::device) -
+                                  f.sources.begin());
+}
 
 /// Enqueues a fold in the main stream of the selected device.
 using folder = std::function<void(device&, const fold_rows&)>;

@@ -270,18 +270,19 @@ YOKE_INLINE bool fabric::run_small(const exchange& e) {
   const auto is_measured = [&](std::size_t i) { return devices_[i].is_link_measured(); };
   const bool at_hub =
       is_direct && (links.insists() || !std::ranges::all_of(devices_.everyone(), is_measured));
-  std::vector<std::size_t> folders;
+  std::vector<small_way> ways;
   for (const flow& f : e.flows) {
     const device& hub = devices_[f.sources[0].device];
-    folders.push_back(small_folders(f, unit(), is_direct, at_hub));
-    if (folders.back() == 0 || f.count * f.element_bytes * f.sources.size() >
-                                   (at_hub ? hub.mem.staging_bytes() : hub.link.slot_bytes()))
+    ways.push_back(fastest_way(f, unit(), is_direct, at_hub));
+    if (ways.back() == small_way::none ||
+        f.count * f.element_bytes * f.sources.size() >
+            (at_hub ? hub.mem.staging_bytes() : hub.link.slot_bytes()))
       return false;
   }
   std::vector<mark> starts = at_hub ? mark_all() : std::vector<mark>();
   for (std::size_t i = 0; i < e.flows.size(); ++i)
     at_hub ? reduce_at_hub(devices_, links, e.flows[i], e.folders[i])
-           : reduce_on_board(devices_, links, e.flows[i], e.folders[i], folders[i]);
+           : reduce_on_board(devices_, links, e.flows[i], e.folders[i], ways[i]);
   if (at_hub) watch(std::move(starts), slowest_time(e.flows), peer_advice, {});
   return true;
 }

@@ -82,16 +82,14 @@ private:
     const flow* f;
     const folder* fold;
     std::size_t owner, begin, count, piece = 0;
-    std::size_t own_row;       // The owner's place among the sources, or their number.
+    std::size_t own_row;
     std::byte* kept = nullptr; // The owner's own target.
     std::byte* inbox = nullptr;
     std::array<mark, depth> ready;
     std::array<std::vector<mark>, depth> slot_reads;
 
     part(const flow& of, const folder* how, std::size_t device, std::size_t first, std::size_t n)
-        : f(&of), fold(how), owner(device), begin(first), count(n),
-          own_row(static_cast<std::size_t>(
-              std::ranges::find(of.sources, device, &flow::source::device) - of.sources.begin())) {
+        : f(&of), fold(how), owner(device), begin(first), count(n), own_row(row_of(of, device)) {
       const auto own = std::ranges::find(of.targets, device, &flow::target::device);
       if (own != of.targets.end()) kept = own->data;
     }

@@ -7,21 +7,37 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 namespace yoke::detail::inline YOKE_ABI {
 
-/// The GPUs that should fold a flow in one step, at a hub or on a board, or 0 if the pipeline would
-/// be faster. `unit` is the bytes that the slowest link carries in one latency.
-inline std::size_t small_folders(const flow& f, double unit, bool is_direct, bool at_hub) {
+/// Who folds a small flow.
+enum class small_way : std::uint8_t {
+  none,      ///< The pipeline is faster.
+  at_hub,    ///< The first source, over direct links.
+  by_one,    ///< The first source, on a board: a pinned slot in which the sources post their rows.
+  by_slices, ///< Every source, a slice of the board each.
+  by_targets ///< Every target, the whole board, which saves the step that fetches the result.
+};
+
+/// `unit` is the bytes that the slowest link carries in one latency.
+inline small_way fastest_way(const flow& f, double unit, bool is_direct, bool needs_hub) {
+  using enum small_way;
+  if (f.sources.size() < 2) return none;
   constexpr double issue = 0.1; // All times are in latencies; this is that of one call to CUDA.
   const auto n = static_cast<double>(f.sources.size());
   const double once = static_cast<double>(f.count * f.element_bytes) / unit;
-  const double by_one = (at_hub ? 2 * (n - 1) : n + 2) * once;
-  const double by_all = at_hub ? by_one : 3 * once + 4 * n * issue;
   const double piped = 2 * once * (n - 1) / n + 2 * n * (n - 1) * (is_direct ? 2 : 6) * issue + 1;
-  if (f.sources.size() < 2 || piped < std::min(by_one, by_all)) return 0;
-  return by_one <= by_all ? 1 : std::min(f.sources.size(), f.count);
+  if (needs_hub) return piped < 2 * (n - 1) * once ? none : at_hub;
+  // Past two devices, folding everywhere costs more than the step that it saves. And a user's
+  // operator may round differently on two kinds of GPU, so only one may apply it.
+  const bool each_folds = f.targets.size() == 1 || (f.op != operation::other && n == 2);
+  const double whole = each_folds ? n * once - 1 : (n + 2) * once;
+  const double sliced = 3 * once + 4 * n * issue;
+  if (piped < std::min(whole, sliced)) return none;
+  if (sliced < whole) return by_slices;
+  return each_folds ? by_targets : by_one;
 }
 
 /// Over direct links: the first source pulls the rows and folds them, and the targets pull from it.
@@ -53,10 +69,9 @@ inline void reduce_at_hub(device_set& devices, link_table& links, const flow& f,
     devices[f.sources[row].device].main.follow(folded); // Its row has been read.
 }
 
-/// Through the host: the sources post their rows in one pinned slot, the first `folders` of them
-/// each fold a slice of it in place, and the targets copy the result.
+/// Through the host, in one of the ways that use a board.
 inline void reduce_on_board(device_set& devices, link_table& links, const flow& f,
-                            const folder& fold, std::size_t folders) {
+                            const folder& fold, small_way way) {
   const std::size_t rows = f.sources.size(), bytes = f.count * f.element_bytes;
   device& hub = devices[f.sources[0].device]; // Its stream gathers the others' marks into one.
   host_link::slot& slot = hub.link.next_outgoing();
@@ -74,21 +89,31 @@ inline void reduce_on_board(device_set& devices, link_table& links, const flow& 
     }
     return hub.main.here();
   };
-  // A lone folder reads its own row where it lies. Row 0 of the slot takes the result.
-  const mark posted = each_source(rows, is_free, [&](device& d, std::size_t row) {
-    if (row > 0 || folders > 1) d.main.copy(slot.data + row * bytes, f.sources[row].data, bytes);
+  // A device reads its own row where it lies. Row 0 of the slot takes a shared result.
+  mark ready = each_source(rows, is_free, [&](device& d, std::size_t row) {
+    if (row > 0 || way != small_way::by_one)
+      d.main.copy(slot.data + row * bytes, f.sources[row].data, bytes);
   });
-  const mark folded = each_source(folders, posted, [&](device& d, std::size_t row) {
-    const std::size_t first = f.count * row / folders, at = first * f.element_bytes;
-    d.api.select();
-    fold(d, {slot.data + at, rows, bytes, row, f.sources[row].data + at, slot.data + at,
-             f.count * (row + 1) / folders - first});
-  });
+  const std::size_t folders = way == small_way::by_slices ? std::min(rows, f.count) : 1;
+  if (way != small_way::by_targets)
+    ready = each_source(folders, ready, [&](device& d, std::size_t row) {
+      const std::size_t first = f.count * row / folders, at = first * f.element_bytes;
+      d.api.select();
+      fold(d, {slot.data + at, rows, bytes, row, f.sources[row].data + at, slot.data + at,
+               f.count * (row + 1) / folders - first});
+    });
   for (const flow::target& t : f.targets) {
-    stream& main = devices[t.device].main;
-    if (t.device != hub.index) main.follow(folded);
-    main.copy(t.data, slot.data, bytes);
-    slot.uses.push_back(main.here());
+    device& d = devices[t.device];
+    if (t.device != hub.index) d.main.follow(ready);
+    if (way == small_way::by_targets) {
+      const std::size_t row = row_of(f, t.device);
+      d.api.select();
+      fold(d, {slot.data, rows, bytes, row, row < rows ? f.sources[row].data : nullptr, t.data,
+               f.count});
+    } else {
+      d.main.copy(t.data, slot.data, bytes);
+    }
+    slot.uses.push_back(d.main.here());
   }
   links.boarded += (rows - 1 + f.targets.size()) * bytes;
 }
