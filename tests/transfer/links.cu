@@ -9,6 +9,8 @@
 #include <cuda_fp16.h>
 #endif
 
+#include <thread>
+
 namespace test::links {
 
 using staged_pool = yoke::device_pool<yoke::equal_split, yoke::host_staged_reducer>;
@@ -18,8 +20,12 @@ yoke::pool_options small(const char* list = "all") {
   return {.devices = list, .memory_limit = 2 * mib};
 }
 yoke::pool_options impatient() {
-  return {.memory_limit = mib, .deadline = std::chrono::milliseconds(500)};
+  return {.memory_limit = mib, .deadline = std::chrono::seconds(1)};
 }
+
+struct append_digit {
+  __host__ __device__ int operator()(int a, int b) const { return 10 * a + b; }
+};
 
 void exercise(yoke::pool_base& pool) {
   dice random(11);
@@ -117,6 +123,36 @@ TEST_CASE("islands are direct inside and staged across, in the same memory") {
       CHECK((link.way == yoke::route::direct) == (link.a / 2 == link.b / 2 || rig[0] == '4'));
     exercise(pool);
   }
+}
+
+TEST_CASE("a pair reduces a tiny buffer in two steps, but applies a user's operator only once") {
+  if (!on_rig("2xt4 p2p=none")) return;
+  yoke::device_pool pool(small());
+  yoke::replicated<int> g(pool, std::vector{3});
+  const auto kernels_and_uploads = [&](auto op) {
+    pool.wait();
+    const double kernels = count_all(2, "kernels"), bytes = count_all(2, "bytes_from_host");
+    yoke::all_reduce(pool, g, op);
+    pool.wait();
+    return std::vector{count_all(2, "kernels") - kernels, count_all(2, "bytes_from_host") - bytes};
+  };
+  CHECK(kernels_and_uploads(std::plus{}) == std::vector{2.0, 0.0});
+  CHECK(kernels_and_uploads(append_digit{}) == std::vector{1.0, 8.0});
+  CHECK(g.to_host(0) == std::vector{66});
+  CHECK(g.to_host(1) == std::vector{66});
+}
+
+TEST_CASE("a busy host does not make links look slow") {
+  if (!on_rig("4xt4 paced scale=5000")) return;
+  std::vector<std::jthread> hogs;
+  for (unsigned i = 0; i < 2 * std::thread::hardware_concurrency(); ++i)
+    hogs.emplace_back([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+      }
+    });
+  yoke::device_pool pool(small());
+  for (const yoke::link_info& link : pool.links())
+    CHECK(link.way == yoke::route::direct);
 }
 
 TEST_CASE("a card on a slow link sends and receives a buffer once") {

@@ -27,7 +27,7 @@ public:
   memory mem;
   host_link link;
   std::size_t probe_bytes = 0; ///< A transfer of this size takes several latencies.
-  double probe_seconds = 0;    ///< And this long, from the host.
+  double probe_seconds = 0;    ///< And this long from the host.
 
   device(std::size_t position, const device_info& description, driver& calls, health& state,
          std::span<std::byte> pinned, std::size_t copy_helpers);
@@ -46,15 +46,17 @@ public:
   /// What kind of host memory this is. Throws if it is device memory.
   [[nodiscard]] memory_kind host_kind(const void* data, std::size_t bytes) const;
 
-  /// The least time that `operation` took in `s`, from the host's point of view.
+  /// The least time that `operation` took in `s`. Events time it, so that a host which is slow to
+  /// wake does not make a link look slow for good.
   template <class Operation>
   static double best_time(stream& s, int tries, Operation operation) {
     double best = 1e9;
     for (int i = 0; i < tries; ++i) {
-      const clock::time_point start = clock::now();
+      const mark start = s.time();
       operation();
-      s.synchronize();
-      best = std::min(best, seconds_since(start));
+      const mark stop = s.time();
+      stop.wait();
+      best = std::min(best, stop.seconds_after(start));
     }
     return best;
   }
@@ -64,8 +66,11 @@ public:
 
   /// Bytes a second, from a transfer that `best_time` timed.
   [[nodiscard]] double rate_of(std::size_t bytes, double seconds) const {
-    return static_cast<double>(bytes) / std::max(seconds - info.latency, info.latency / 2);
+    return static_cast<double>(bytes) / std::max(seconds - one_byte_seconds_, info.latency / 2);
   }
+
+private:
+  double one_byte_seconds_ = 0; // By `best_time`, so without the host's part of the latency.
 };
 
 } // namespace yoke::detail::inline YOKE_ABI
@@ -102,7 +107,14 @@ YOKE_INLINE void device::measure() {
   const std::byte* const source = link.outgoing(in).data;
   const auto upload = [&] { in.copy(target.get(), source, probe_bytes); };
   probe_bytes = 1;
-  info.latency = best_time(in, 3, upload);
+  one_byte_seconds_ = best_time(in, 3, upload);
+  info.latency = 1e9;
+  for (int i = 0; i < 3; ++i) {
+    const clock::time_point start = clock::now();
+    upload();
+    in.synchronize();
+    info.latency = std::min(info.latency, seconds_since(start));
+  }
   for (probe_bytes = 16; probe_bytes < largest && !is_link_measured();) {
     probe_bytes = std::min(4 * probe_bytes, largest);
     probe_seconds = best_time(in, 1, upload);

@@ -151,7 +151,10 @@ YOKE_INLINE void link_table::decide() {
   for (link_info& link : links_) {
     if (link.way != route::automatic) continue;
     std::string problem = test(link);
-    if (problem.empty() && is_slow(link)) problem = "peer copies are slower than staging";
+    for (int retries = 2; problem.empty() && is_slow(link); --retries) { // It may have been noise.
+      link.bandwidth = 0;
+      problem = retries > 0 ? test(link) : "peer copies are slower than staging";
+    }
     link.way = problem.empty() ? route::direct : route::staged;
     link.reason = problem.empty() ? "tested" : problem;
     if (!problem.empty()) link.bandwidth = 0;
