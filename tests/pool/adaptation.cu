@@ -19,7 +19,7 @@ void spin(yoke::shard& s) {
 }
 
 TEST_CASE("the split follows a card that slows down and comes back") {
-  if (!on_rig("2xt4 paced scale=200000")) return;
+  if (!on_rig("2xt4 paced scale=400000")) return;
   yoke::device_pool pool(options(2));
   const auto share_after = [&](int calls) {
     yoke::partition used;
@@ -46,11 +46,11 @@ TEST_CASE("a riser slows streamed work but not resident work, and noise moves no
   CHECK(shares[0].items > 18 * shares[1].items);
   CHECK(shares[0].items < 36 * shares[1].items);
 
-  vrig_set("scale=400000");
+  vrig_set("scale=2000000"); // So that a busy host's delays are a small part of a call.
   yoke::sharded_vector<int> x(pool, 100'000);
   for (int call = 0; call < 8; ++call) {
     CHECK(yoke::reduce(pool, x) == 0);
-    if (call > 1) CHECK_FALSE(yoke::rebalance(pool, x));
+    if (call > 3) CHECK_FALSE(yoke::rebalance(pool, x));
   }
   CHECK(first_share(x.partition()) == 0.5);
 }

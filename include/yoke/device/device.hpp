@@ -66,7 +66,8 @@ public:
 
   /// Bytes a second, from a transfer that `best_time` timed.
   [[nodiscard]] double rate_of(std::size_t bytes, double seconds) const {
-    return static_cast<double>(bytes) / std::max(seconds - one_byte_seconds_, info.latency / 2);
+    return static_cast<double>(bytes) /
+           std::max(seconds - one_byte_seconds_, one_byte_seconds_ / 2);
   }
 
 private:
@@ -107,8 +108,8 @@ YOKE_INLINE void device::measure() {
   const std::byte* const source = link.outgoing(in).data;
   const auto upload = [&] { in.copy(target.get(), source, probe_bytes); };
   probe_bytes = 1;
-  one_byte_seconds_ = best_time(in, 3, upload);
-  info.latency = 1e9;
+  one_byte_seconds_ = std::max(best_time(in, 3, upload), 1e-6); // Events resolve half of that.
+  info.latency = 8 * one_byte_seconds_; // A longer round trip is the host's load of the moment.
   for (int i = 0; i < 3; ++i) {
     const clock::time_point start = clock::now();
     upload();

@@ -181,7 +181,7 @@ YOKE_INLINE bool link_table::is_slow(const link_info& link) const {
   const device &a = devices_[link.a], &b = devices_[link.b];
   const auto bytes = static_cast<double>(std::min(a.probe_bytes, b.probe_bytes));
   const double staged = bytes / std::min(a.info.link_bandwidth, b.info.link_bandwidth);
-  return bytes / link.bandwidth > 1.5 * staged + 2 * std::max(a.info.latency, b.info.latency);
+  return bytes / link.bandwidth > 1.5 * staged + 2 * std::min(a.info.latency, b.info.latency);
 }
 
 YOKE_INLINE std::string link_table::test(link_info& link) {
