@@ -1,5 +1,3 @@
-option(YOKE_TEST_HARDWARE "Also run the tests on this machine's GPUs" OFF)
-
 find_package(doctest REQUIRED)
 
 add_library(test_support INTERFACE)
@@ -123,12 +121,7 @@ if(TARGET vrig)
     ${PROJECT_SOURCE_DIR}/include ${YOKE_CCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
   add_script_test(rig.selftest vrig/selftest/run)
   set_tests_properties(rig.selftest consumer.fetch misuse PROPERTIES COST 100) # The long go first.
-
-  if(YOKE_TEST_HARDWARE)
-    add_source_tests(gpu tests_cuda SOURCES ${portable})
-    add_source_tests(gpu.mixed tests_mixed SOURCES ${portable})
-    add_test(NAME gpu.past_2_32 COMMAND tests_cuda --no-skip "--test-case=whole jobs*")
-    add_script_test(gpu.examples programs/examples ${examples}/cuda)
-    add_script_test(gpu.training programs/training accuracy ${examples}/cuda/train)
+  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/bundle/CMakeLists.txt")
+    add_subdirectory(bundle)
   endif()
 endif()
