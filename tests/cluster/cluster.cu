@@ -5,6 +5,7 @@
 #include <yoke/mpi.hpp>
 
 #include <atomic>
+#include <cmath>
 
 #if YOKE_HAS_GPU
 #include "../vrig/vrig.h"
@@ -127,17 +128,68 @@ TEST_CASE_FIXTURE(site<yoke::equal_split>, "an error on one rank is an error on 
                 yoke::reduce(cluster, yoke::indices(4)));
 }
 
+#if YOKE_HAS_CPU
+TEST_CASE("ranks on one machine divide its memory between their CPU devices") {
+  yoke::device_pool pool({.devices = "cpu:1"});
+  const auto alone = static_cast<double>(pool.devices()[0].available_memory);
+  const yoke::cluster cluster(pool, MPI_COMM_WORLD, {.machine = "one"});
+  CHECK(static_cast<double>(pool.devices()[0].available_memory) <=
+        alone / static_cast<double>(cluster.ranks()));
+}
+#endif
+
 #if YOKE_HAS_GPU
-TEST_CASE("ranks that see the same GPUs divide them" * doctest::skip()) {
+// The skipped cases need two ranks that each have a rig of three T4s, and no earlier context.
+TEST_CASE("ranks that see the same GPUs divide them, and open no others" * doctest::skip()) {
+  if (vrig_set == nullptr) return;
+  CHECK_ERROR(invalid_argument, "memory_fraction", yoke::device_pool({.memory_fraction = 2}));
   yoke::device_pool pool;
+  static_cast<void>(pool.policy());
   const yoke::cluster cluster(pool, MPI_COMM_WORLD);
   CHECK(cluster.size() == 3);
   CHECK(pool.devices()[0].ordinal == static_cast<int>(cluster.rank()));
   CHECK(pool.size() == 2 - cluster.rank());
+  for (int ordinal = 0; ordinal < 3; ++ordinal)
+    CHECK(vrig_count(ordinal, "context") == (ordinal % 2 == static_cast<int>(cluster.rank())));
+}
+
+TEST_CASE("ranks divide GPUs that their pools have used already" * doctest::skip()) {
+  if (vrig_set == nullptr) return;
+  yoke::device_pool pool;
+  CHECK(pool.size() == 3);
+  const yoke::cluster cluster(pool, MPI_COMM_WORLD);
+  CHECK(pool.size() == 2 - cluster.rank());
+}
+
+/// The fraction of a T4's memory that a device of a cluster may use.
+double budget(const yoke::cluster& cluster, std::size_t device) {
+  return static_cast<double>(cluster.devices()[device].available_memory) / (16.0 * gib);
+}
+
+TEST_CASE("ranks that name one GPU divide its memory" * doctest::skip()) {
+  if (vrig_set == nullptr) return;
+  yoke::device_pool pool({.devices = world_rank() == 0 ? "0,0,1" : "0"});
+  const yoke::cluster cluster(pool, MPI_COMM_WORLD);
+  for (const std::size_t device : counts{0, 1, 2, 3})
+    CHECK(std::abs(budget(cluster, device) - (device == 2 ? 0.9 : 0.3)) < 0.01);
+}
+
+TEST_CASE("a rank whose own GPU is unusable divides another's" * doctest::skip()) {
+  if (vrig_set == nullptr) return;
+  vrig_set("1:bad_ptx");
+  yoke::device_pool pool;
+  yoke::cluster cluster(pool, MPI_COMM_WORLD);
+  vrig_set("1:bad_ptx=0");
+  CHECK(cluster.devices().at(2).ordinal == 2);
+  for (const std::size_t device : counts{0, 1, 2})
+    CHECK(std::abs(budget(cluster, device) - (device == 0 ? 0.9 : 0.45)) < 0.01);
+  CHECK_HAS(printed(cluster.report()), "skipped GPU 1 (Tesla T4 on rank 1)");
+  CHECK(yoke::reduce(cluster, yoke::indices(4)) == 6);
 }
 
 // Last, since the card stays lost.
 TEST_CASE_FIXTURE(site<yoke::equal_split>, "a lost device is an error on every rank") {
+  if (vrig_set == nullptr) return;
   yoke::replicated<int> g(pool, 1000);
   pool.wait();
   if (cluster.rank() == last) vrig_set("0:lost_after=0");

@@ -30,6 +30,81 @@ TEST_CASE("a busy GPU is skipped, or is an error if named") {
               yoke::device_pool(named("0")));
 }
 
+TEST_CASE("a GPU that is sick at any step of the start is skipped, or is an error if named") {
+  if (!on_rig("3xt4 sticky=device")) return;
+  const auto check_skipped = [](int sick, const std::string& fault, const char* reason) {
+    CAPTURE(fault);
+    vrig_set(("revive " + std::to_string(sick) + ":" + fault).c_str());
+    yoke::device_pool pool;
+    std::vector others{0, 1, 2};
+    std::erase(others, sick);
+    CHECK(ordinals(pool) == others);
+    const yoke::device_info skipped = pool.report().skipped.at(0);
+    CHECK(skipped.ordinal == sick);
+    CHECK_HAS(skipped.problem, reason);
+    exercise(pool);
+  };
+  { // CUB keeps its first answers about a card, so it must get them while the card is well.
+    yoke::device_pool healthy;
+    exercise(healthy);
+  }
+  for (const int sick : {0, 2}) { // GPU 0 also allocates the pool's pinned memory.
+    for (const char* step : {"0", "1", "2"})
+      check_skipped(sick, std::string("stream_fails_after=") + step, "too little free memory");
+    for (const char* step : {"0", "4", "9"})
+      check_skipped(sick, std::string("lost_after=") + step, "cudaErrorLaunchFailure");
+  }
+  CHECK(count_all(3, "events") + vrig_count(-1, "pinned") == 0);
+  vrig_set("revive 1:lost_after=4");
+  CHECK_ERROR(device_error, "GPU 1 (Tesla T4) reported", yoke::device_pool(named("0,1")));
+}
+
+TEST_CASE("a GPU that gets no context or cannot compile PTX is skipped") {
+  if (!on_rig("t4:bad_ecc t4 t4:bad_ptx t4")) return;
+  yoke::device_pool pool;
+  CHECK(ordinals(pool) == std::vector{1, 3});
+  const std::vector<yoke::device_info> skipped = pool.report().skipped;
+  CHECK_HAS(skipped.at(0).problem, "cudaErrorECCUncorrectable");
+  CHECK_HAS(skipped.at(1).problem, "cannot be loaded: a PTX JIT compilation failed");
+  exercise(pool);
+  CHECK_ERROR(device_error, "cudaErrorECCUncorrectable", yoke::device_pool(named("0")));
+  CHECK_ERROR(no_device_error, "cudaErrorInvalidPtx", yoke::device_pool(named("2")));
+}
+
+TEST_CASE("managed ranges are never touched by the host while kernels run") {
+  for (const char* rig : {"2xt4:concurrent_managed=0", "2xt4"}) {
+    if (!on_rig(rig)) continue;
+    constexpr std::ptrdiff_t n = 200'000; // That is several chunks on each GPU.
+    yoke::device_pool<yoke::equal_split> pool(named("all"));
+    int* managed = nullptr;
+    cudaMallocManaged(&managed, n * sizeof(int));
+    const std::span range(managed, n);
+    std::ranges::fill(range, 3);
+    yoke::transform(pool, range, range, twice{});
+    CHECK(std::ranges::count(range, 6) == n);
+
+    yoke::sharded_vector<int> x(pool, range);
+    yoke::transform(pool, range, x, twice{});
+    range[0] = 0;
+    CHECK(yoke::reduce(pool, range) == 6 * (n - 1));
+    pool.wait();
+    yoke::transform(pool, x, x, twice{}); // Its kernels are still running at the next call.
+    yoke::copy(pool, x, range);
+    CHECK(std::ranges::count(range, 24) == n);
+
+    pool.wait();
+    yoke::replicated<int> g(pool, 1);
+    pool.each_device([&](yoke::shard& s) {
+      const auto from = s.upload(range.first(1));
+      const auto to = g.on(s);
+      s.for_each(1, [=] __host__ __device__(std::size_t) { to[0] = from[0]; });
+    });
+    range[0] = 0;
+    CHECK(g.to_host(1) == std::vector{24});
+    cudaFree(managed);
+  }
+}
+
 TEST_CASE("a GPU outside the pool gets no context") {
   if (!on_rig("3xt4")) return;
   CHECK(yoke::list_devices().size() == 3);

@@ -9,6 +9,7 @@
 #include <cuda_fp16.h>
 #endif
 
+#include <cmath>
 #include <thread>
 
 namespace test::links {
@@ -36,6 +37,12 @@ int all_reduced(yoke::pool_base& pool, std::size_t n = 100'000) {
   yoke::replicated<int> g(pool, std::vector(n, 1));
   yoke::all_reduce(pool, g, std::plus{});
   return g.to_host(pool.size() - 1).back();
+}
+
+/// It turns off the access that it finds.
+bool has_peer_access(int from, int to) {
+  cudaSetDevice(from);
+  return cudaDeviceDisablePeerAccess(to) == cudaSuccess;
 }
 
 TEST_CASE("without peer access everything is staged") {
@@ -69,6 +76,7 @@ TEST_CASE("a link that loses data is not used") {
   exercise(pool);
   CHECK_HAS(printed(pool.report()), "peer copies lose data");
   CHECK_ERROR(device_error, "lose data", direct_pool(small()));
+  CHECK_FALSE(has_peer_access(0, 1));
 }
 
 TEST_CASE("a link that hangs is given up at the deadline") {
@@ -100,6 +108,93 @@ TEST_CASE("a link that hangs is given up at the deadline") {
 TEST_CASE("peer copies that are slower than staging are not used") {
   if (!on_rig("2xt4:peer=2 paced")) return;
   CHECK(yoke::device_pool(small()).links()[0].reason == "peer copies are slower than staging");
+  CHECK_FALSE(has_peer_access(0, 1));
+  CHECK_FALSE(has_peer_access(1, 0));
+}
+
+TEST_CASE("a link that there is no room to test is staged") {
+  if (!on_rig("2xt4 p2p=corrupt")) return;
+  const yoke::pool_options tiny{.memory_limit = 1000};
+  yoke::device_pool pool(tiny);
+  yoke::sharded_vector<int> x(pool, std::vector{1, 2, 3, 4});
+  yoke::redistribute(pool, x, yoke::partition({0, 4}));
+  CHECK(x.to_host() == std::vector{1, 2, 3, 4});
+  CHECK(pool.links()[0].reason == "the budget leaves no room for a test");
+  CHECK(count_all(2, "peers_enabled") == 0);
+  CHECK_ERROR(device_error, "no room for a test", direct_pool(tiny));
+}
+
+/// Enough arithmetic that the rig's time for a kernel is mostly this.
+__host__ __device__ int laboured(int value) {
+  volatile int kept = value;
+  for (int step = 0; step < 10; ++step)
+    kept = kept + 0;
+  return kept;
+}
+
+struct laboured_sum {
+  __host__ __device__ int operator()(int a, int b) const { return laboured(a) + b; }
+  __host__ __device__ int operator()(yoke::neighbours<int> x) const { return (*this)(x[-1], x[1]); }
+};
+
+TEST_CASE("a user's kernel may outlast the deadline") {
+  if (!on_rig("2xt4 paced scale=1")) return;
+  constexpr std::size_t n = 40'000;
+  direct_pool pool({.memory_limit = 2 * mib, .deadline = std::chrono::milliseconds(700)});
+  const auto again_slowly = [&](auto call) { // In the second call, GPU 0's kernels take 1 s.
+    vrig_set("0:speed=1");
+    const double before = vrig_count(0, "kernel_seconds");
+    call();
+    pool.wait();
+    std::ostringstream words;
+    words << "0:speed=" << vrig_count(0, "kernel_seconds") - before;
+    vrig_set(words.str().c_str());
+    call();
+    pool.wait();
+  };
+  yoke::sharded_vector<int> x(pool, std::vector(n, 1)), y(pool, n);
+  again_slowly([&] { yoke::stencil(pool, x, y, 1, yoke::edges::periodic, laboured_sum{}); });
+  CHECK(y.to_host() == std::vector(n, 2));
+  for (const std::size_t count : {std::size_t{100}, 4 * n}) { // In one step, and in rounds.
+    yoke::replicated<int> g(pool, std::vector(count, 1));
+    again_slowly([&] { yoke::all_reduce(pool, g, laboured_sum{}); });
+    CHECK(g.to_host(1) == std::vector(count, 4));
+  }
+}
+
+TEST_CASE("a host that stalls at any point of the link test does not spoil it") {
+  if (!on_rig("t4 paced scale=5000")) return;
+  for (const int stalls : {3, 6})
+    for (int after = 0; after < 24; after += stalls / 3) {
+      const std::string words =
+          "0:stalls=" + std::to_string(stalls) + ":stall_after=" + std::to_string(after);
+      CAPTURE(words);
+      vrig_set(words.c_str());
+      const double measured = yoke::device_pool(small()).devices()[0].link_bandwidth;
+      CHECK(measured == doctest::Approx(12e9 / 5000).epsilon(0.3));
+    }
+}
+
+TEST_CASE("a link that speeds up is noticed in host ranges and in staged transfers") {
+  if (!on_rig("2xt4:link=1 p2p=none paced scale=500")) return;
+  staged_pool pool(small());
+  const auto gigabytes = [&](std::size_t i) { return pool.devices()[i].link_bandwidth * 500e-9; };
+  CHECK(gigabytes(1) == doctest::Approx(1).epsilon(0.3));
+  yoke::sharded_vector<int> x(pool, yoke::partition({100'000, 0}));
+  vrig_set("0:link=12 1:link=12");
+  for (int round = 0; round < 50 && gigabytes(1) < 6; ++round) {
+    yoke::redistribute(pool, x, yoke::partition({0, 100'000}));
+    pool.wait();
+    x = yoke::sharded_vector<int>(pool, yoke::partition({100'000, 0}));
+  }
+  CHECK(gigabytes(0) < 2); // It has only sent so far.
+  const std::vector<int> ones(200'000, 1);
+  for (int round = 0; round < 50 && gigabytes(0) < 6; ++round)
+    CHECK(yoke::reduce(pool, ones) == 200'000);
+  for (const std::size_t i : counts{0, 1}) {
+    CHECK(gigabytes(i) >= 6);
+    CHECK(gigabytes(i) <= 12.5);
+  }
 }
 
 TEST_CASE("pairs past the limit on peers are staged") {
@@ -186,17 +281,46 @@ template <class T>
 void check_16_bits(nccl_pool& pool) {
   yoke::replicated<T> g(pool, std::vector<T>(500, T(-1.5F)));
   const std::size_t before = pool.report().bytes.by_reducer;
-  yoke::all_reduce(pool, g, std::plus{});
-  yoke::all_reduce(pool, g, cuda::maximum<>{}, yoke::partition({1, 0, 1}));
-  CHECK(std::ranges::count(g.to_host(1), -4.5F, [](T v) { return static_cast<float>(v); }) == 500);
+  yoke::all_reduce(pool, g, std::plus{}); // NCCL would round this sum twice.
+  CHECK(pool.report().bytes.by_reducer == before);
+  yoke::all_reduce(pool, g, std::plus{}, yoke::partition({1, 0, 1}));
+  yoke::all_reduce(pool, g, cuda::maximum<>{});
+  CHECK(std::ranges::count(g.to_host(1), -9.0F, [](T v) { return static_cast<float>(v); }) == 500);
   CHECK(pool.report().bytes.by_reducer == before + 2000);
 }
 
-TEST_CASE("NCCL reduces 16-bit floats") {
+TEST_CASE("NCCL reduces 16-bit floats where it rounds at most once") {
   if (!on_rig("3xt4")) return;
   nccl_pool pool(small());
   check_16_bits<__half>(pool);
   check_16_bits<__nv_bfloat16>(pool);
+}
+
+TEST_CASE("NCCL does not lose a result that is NaN") {
+  if (!on_rig("3xt4")) return;
+  nccl_pool pool(small());
+  yoke::replicated<float> g(pool, 2);
+  const std::vector<std::vector<float>> copies{{NAN, NAN}, {NAN, 1}, {NAN, NAN}};
+  assign_copies(pool, g, copies);
+  yoke::all_reduce(pool, g, cuda::maximum<>{});
+  CHECK(std::isnan(g.to_host()[0]));
+  CHECK(g.to_host()[1] == 1);
+  CHECK(pool.report().bytes.by_reducer == 8);
+  assign_copies(pool, g, copies);
+  yoke::all_reduce(pool, g, cuda::maximum<>{}, yoke::partition({1, 0, 1}));
+  CHECK(std::isnan(g.to_host()[1]));
+  CHECK(pool.report().bytes.by_reducer == 8);
+}
+
+TEST_CASE("NCCL has a limit of its own for starting") {
+  if (!on_rig("2xt4 nccl_start=1.1")) return;
+  using namespace std::chrono_literals;
+  nccl_pool pool({.memory_limit = mib, .deadline = 500ms});
+  CHECK(all_reduced(pool) == 2);
+  CHECK(pool.report().bytes.by_reducer == 400'000);
+  CHECK_ERROR(device_error, "its start limit of 100",
+              nccl_pool(small(), {}, yoke::nccl_reducer(100ms)));
+  CHECK_ERROR(invalid_argument, "positive", yoke::nccl_reducer(0s));
 }
 
 TEST_CASE("NCCL's failures are errors or are avoided") {
@@ -207,6 +331,11 @@ TEST_CASE("NCCL's failures are errors or are avoided") {
     nccl_pool pool(small());
     exercise(pool);
     CHECK_HAS(printed(pool.report()), "lose data on this machine");
+    nccl_pool untested({.memory_limit = 1000});
+    yoke::replicated<int> g(untested, std::vector{5});
+    yoke::broadcast(untested, g, 0);
+    CHECK(g.to_host(1) == std::vector{5});
+    CHECK_HAS(printed(untested.report()), "no room to test the reducer's collectives");
   }
   for (const char* rig : {"3xt4", "3xt4 sticky=device"}) {
     if (!on_rig(rig)) continue;

@@ -20,8 +20,8 @@ struct cluster_options {
 /// error on one rank is thrown on all, and names the rank. The pool must outlive the cluster.
 class cluster {
 public:
-  /// Ranks of one machine whose pools took every GPU by default divide those GPUs here, so make
-  /// the cluster before any container.
+  /// Ranks of one machine with default pools divide its GPUs here, so make the cluster before
+  /// using the pool. Ranks that still share a GPU, or the system's memory, divide that memory.
   cluster(pool_base& pool, MPI_Comm comm, cluster_options options = {})
       : team_(std::make_unique<detail::team>(pool, comm, std::move(options.machine))) {}
 

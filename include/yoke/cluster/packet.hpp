@@ -17,7 +17,7 @@ void visit_members(IO& io, T& x) {
   if constexpr (std::is_same_v<T, device_info>) {
     io(x.name, x.total_memory, x.available_memory, x.flops, x.memory_bandwidth, x.link_bandwidth,
        x.kind, x.ordinal, x.uuid, x.pci_bus_id, x.latency, x.threads, x.compute_capability,
-       x.display, x.problem);
+       x.display, x.problem, x.integrated);
   } else if constexpr (std::is_same_v<T, link_info>) {
     io(x.a, x.b, x.way, x.reason, x.bandwidth, x.bytes);
   } else if constexpr (std::is_same_v<T, pool_report>) {

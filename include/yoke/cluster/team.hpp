@@ -2,17 +2,31 @@
 
 #include <yoke/algorithm/detail/operand.hpp>
 #include <yoke/cluster/quorum.hpp>
+#include <yoke/device/system_memory.hpp>
 #include <yoke/pool/explain.hpp>
 
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace yoke::detail::inline YOKE_ABI {
+
+/// Whether this process may be one of several ranks, which could share a machine's GPUs.
+inline bool may_have_other_ranks() {
+  if (!is_mpi_running()) return false;
+  int is_main = 0, size = 0;
+  MPI_Is_thread_main(&is_main);
+  if (is_main == 0) return true; // Only the main thread may ask for the size.
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  return size > 1;
+}
+
+inline const bool defers_default_pools = (deferred_start::is_wanted = may_have_other_ranks, true);
 
 /// What every rank learns of every device after a call.
 struct shared_timing {
@@ -42,9 +56,12 @@ public:
       MPI_Get_processor_name(name.data(), &length);
       machine_name = name.data();
     }
-    ranks.together("a new cluster", [&] { pool.wait(); });
+    ranks.together("a new cluster", [&] {
+      if (access::has_started(pool)) pool.wait();
+    });
     form_groups(ranks.world.gather(stable_hash(machine_name)));
     divide_gpus(machine_name);
+    divide_memory(machine_name);
 
     std::vector<std::size_t> counts;
     for (const std::string& packed : ranks.world.gather(pack(pool.devices()))) {
@@ -149,30 +166,66 @@ private:
     leaders.emplace(ranks.world.get(), machine->rank() == 0 ? 0 : 1);
   }
 
-  /// Ranks whose default pools took the same GPUs of one machine deal them out in turn.
+  /// Ranks whose default pools see the same GPUs of one machine deal them out in turn.
   void divide_gpus(const std::string& machine_name) {
-    const std::shared_ptr<core>& local = access::inside(pool);
-    const std::vector<device_info> own = local->devices.chosen.members;
+    const bool has_started = access::has_started(pool);
+    const bool is_default = !has_started || core_of(pool).devices.chosen.is_default;
+    const std::vector<device_info> gpus =
+        is_default ? candidate_gpus() : std::vector<device_info>();
     std::string key = machine_name;
-    for (const device_info& d : own)
-      key += d.uuid + d.name;
-    const bool may_divide = local->devices.chosen.is_default && own[0].kind == device_kind::gpu;
-    const std::vector<std::uint64_t> keys = ranks.world.gather(may_divide ? stable_hash(key) : 0);
+    for (const device_info& gpu : gpus)
+      key += gpu.uuid + gpu.name;
+    const std::vector<std::uint64_t> keys = ranks.world.gather(gpus.empty() ? 0 : stable_hash(key));
     const auto me = keys.begin() + static_cast<std::ptrdiff_t>(ranks.world.rank());
     const auto sharers = static_cast<std::size_t>(std::ranges::count(keys, *me));
     const auto place = static_cast<std::size_t>(std::count(keys.begin(), me, *me));
+
+    std::vector<int> own;
+    bool needs_gpu = !gpus.empty() && sharers > 1 && (!has_started || pool.size() > 1);
     ranks.together("a new cluster", [&] {
-      if (!may_divide || sharers == 1 || own.size() == 1) return;
-      if (local.use_count() > 1) {
+      if (needs_gpu && has_started && access::inside(pool).use_count() > 1) {
         notes.emplace_back("Its GPUs are shared with other ranks, as the pool had containers "
                            "already. Make the cluster first.");
-        return;
+        needs_gpu = false;
       }
-      std::string list;
-      for (std::size_t i = place % own.size(); i < own.size(); i += sharers)
-        list += text({own[i].ordinal, ","});
-      access::restart(pool, list);
+      if (!needs_gpu) return;
+      for (std::size_t i = place % gpus.size(); i < gpus.size(); i += sharers)
+        own.push_back(gpus[i].ordinal);
+      needs_gpu = !try_restart(own);
     });
+    // Every rank has opened its own GPUs by now, so sharing takes none that is in exclusive mode.
+    ranks.together("a new cluster", [&] {
+      for (std::size_t step = 1; needs_gpu && step < gpus.size(); ++step) {
+        std::vector<int> with_other = own; // Its own are listed so that the report names them.
+        with_other.push_back(gpus[(place + step) % gpus.size()].ordinal);
+        needs_gpu = !try_restart(with_other);
+      }
+      pool.wait(); // A pool that still has not started does so as it would alone.
+    });
+  }
+
+  /// Returns false if none of those GPUs is usable.
+  bool try_restart(const std::vector<int>& ordinals) {
+    try {
+      access::restart(pool, ordinals);
+      return true;
+    } catch (const no_device_error&) {
+      return false;
+    }
+  }
+
+  /// Devices of any rank that allocate from one GPU, or from one system's memory, divide it.
+  void divide_memory(const std::string& machine_name) {
+    const device_set& local = core_of(pool).devices;
+    std::vector<std::uint64_t> own, all;
+    for (const device_info& d : local.chosen.members)
+      own.push_back(stable_hash(text({machine_name, " ", memory_name(d)})));
+    for (const std::string& packed : ranks.world.gather(pack(own)))
+      std::ranges::copy(unpack<std::vector<std::uint64_t>>(packed), std::back_inserter(all));
+    for (const std::size_t i : local.everyone()) {
+      const auto sharers = static_cast<std::size_t>(std::ranges::count(all, own[i]));
+      local[i].mem.lower_budget(budget_of(local.chosen.free_memory[i], sharers, local.options));
+    }
   }
 
   partition learn(const workload& work, const std::vector<shared_timing>& shared) {

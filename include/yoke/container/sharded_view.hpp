@@ -130,6 +130,8 @@ YOKE_INLINE void require_own_buffers(const shards& view) {
       const device& d = pool.devices[i];
       const location found =
           view.data[i] != nullptr ? conductor.api.locate(view.data[i]) : location{};
+      if (!d.is_gpu() && found.kind == memory_kind::managed)
+        pool.devices.ranges.require_cpu_access_to_managed();
       const bool is_right =
           d.is_gpu() ? found.ordinal == d.info.ordinal : found.kind != memory_kind::device;
       if (view.data[i] == nullptr || !is_right)

@@ -2,12 +2,12 @@
 
 #include <yoke/device/cpu_for.hpp>
 #include <yoke/device/driver.hpp>
+#include <yoke/device/system_memory.hpp>
 #include <yoke/plan/device_info.hpp>
 #include <yoke/plan/partition.hpp>
 
 #include <chrono>
 #include <cstring>
-#include <fstream>
 #include <new>
 #include <string>
 #include <thread>
@@ -16,15 +16,6 @@
 #include <omp.h>
 
 namespace yoke::detail::inline YOKE_ABI {
-
-/// A line of /proc/meminfo in bytes; 8 GiB on a system that has no such file.
-inline std::size_t system_memory(std::string_view field) {
-  std::ifstream table("/proc/meminfo");
-  for (std::string line; std::getline(table, line);)
-    if (const auto words = split(line, ": "); words.size() > 1 && words[0] == field)
-      return parse_number<std::size_t>(words[1]).value_or(0) << 10;
-  return std::size_t{8} << 30;
-}
 
 inline int cpu_threads() { return omp_get_max_threads(); }
 
@@ -57,6 +48,7 @@ public:
     return true;
   }
   location locate(const void* /*pointer*/) override { return {}; }
+  bool has_concurrent_managed_access() override { return true; }
 
   stream_handle make_stream() override { return nullptr; }
   void destroy_stream(stream_handle /*stream*/) noexcept override {}

@@ -2,6 +2,7 @@
 
 #include <yoke/device/driver.hpp>
 #include <yoke/device/host_link.hpp>
+#include <yoke/device/host_ranges.hpp>
 #include <yoke/device/memory.hpp>
 #include <yoke/device/stream.hpp>
 #include <yoke/plan/compilation.hpp>
@@ -30,7 +31,7 @@ public:
   double probe_seconds = 0;    ///< And this long from the host.
 
   device(std::size_t position, const device_info& description, driver& calls, health& state,
-         std::span<std::byte> pinned, std::size_t copy_helpers);
+         host_ranges& ranges, std::span<std::byte> pinned, std::size_t copy_helpers);
 
   [[nodiscard]] bool is_gpu() const noexcept { return info.kind == device_kind::gpu; }
   [[nodiscard]] bool is_idle() const noexcept {
@@ -43,7 +44,7 @@ public:
   /// The bytes that its link carries in one latency: the unit in which chunks are sized.
   [[nodiscard]] double bytes_per_latency() const { return info.link_bandwidth * info.latency; }
 
-  /// What kind of host memory this is. Throws if it is device memory.
+  /// What kind of host memory this is. Throws if the pool cannot use it as a host range.
   [[nodiscard]] memory_kind host_kind(const void* data, std::size_t bytes) const;
 
   /// The least time that `operation` took in `s`. Events time it, so that a host which is slow to
@@ -71,7 +72,11 @@ public:
   }
 
 private:
+  host_ranges& ranges_;
   double one_byte_seconds_ = 0; // By `best_time`, so without the host's part of the latency.
+
+  /// Sets the latency, the probe and the bandwidth from uploads of up to `largest` bytes.
+  void time_uploads(std::byte* target, std::size_t largest);
 };
 
 } // namespace yoke::detail::inline YOKE_ABI
@@ -81,19 +86,14 @@ private:
 namespace yoke::detail::inline YOKE_ABI {
 
 YOKE_INLINE device::device(std::size_t position, const device_info& description, driver& calls,
-                           health& state, std::span<std::byte> pinned, std::size_t copy_helpers)
+                           health& state, host_ranges& ranges, std::span<std::byte> pinned,
+                           std::size_t copy_helpers)
     : index(position), info(description), api(calls), events(calls, state),
       mem(calls, main, device_text(position, description), description.available_memory),
-      link(pinned, copy_helpers) {}
+      link(pinned, copy_helpers, info.link_bandwidth), ranges_(ranges) {}
 
 YOKE_INLINE memory_kind device::host_kind(const void* data, std::size_t bytes) const {
-  if (bytes == 0) return memory_kind::pageable;
-  const location first = api.locate(data);
-  if (first.kind == memory_kind::device)
-    throw invalid_argument(text({"a host range points into the memory of GPU ", first.ordinal,
-                                 ". Pass your own device buffers as a yoke::sharded_view."}));
-  if (first.kind == memory_kind::pageable) return first.kind;
-  return api.locate(static_cast<const std::byte*>(data) + bytes - 1).kind;
+  return ranges_.kind_of(is_gpu() || ranges_.gpu == nullptr ? api : *ranges_.gpu, data, bytes);
 }
 
 YOKE_INLINE void device::measure() {
@@ -105,26 +105,51 @@ YOKE_INLINE void device::measure() {
   }
   if (largest == 0) return;
   buffer target = mem.scratch(largest, slack);
+  time_uploads(target.get(), largest);
+  link.sampler.least_seconds = one_byte_seconds_;
+  target.reset();
+  mem.trim();
+}
+
+// An event in an idle stream fires at once, so a host that stalls before it issues the copy makes
+// the copy look long. No timing is ever too short, so the shortest and the fastest can be trusted.
+YOKE_INLINE void device::time_uploads(std::byte* target, std::size_t largest) {
+  constexpr double event_resolution = 1e-6;
   const std::byte* const source = link.outgoing(in).data;
-  const auto upload = [&] { in.copy(target.get(), source, probe_bytes); };
-  probe_bytes = 1;
-  one_byte_seconds_ = std::max(best_time(in, 3, upload), 1e-6); // Events resolve half of that.
-  info.latency = 8 * one_byte_seconds_; // A longer round trip is the host's load of the moment.
+  double best_rate = 0;
+  one_byte_seconds_ = info.latency = 1e9;
+  const auto sample = [&](std::size_t bytes, int tries) {
+    const double seconds =
+        std::max(best_time(in, tries, [&] { in.copy(target, source, bytes); }), event_resolution);
+    best_rate = std::max(best_rate, static_cast<double>(bytes) / seconds);
+    one_byte_seconds_ = std::min(one_byte_seconds_, seconds);
+    info.latency = std::min(info.latency, 8 * seconds); // A longer round trip is the host's load.
+    return seconds;
+  };
+  double smaller_seconds = sample(1, 3);
   for (int i = 0; i < 3; ++i) {
     const clock::time_point start = clock::now();
-    upload();
+    in.copy(target, source, 1);
     in.synchronize();
     info.latency = std::min(info.latency, seconds_since(start));
   }
-  for (probe_bytes = 16; probe_bytes < largest && !is_link_measured();) {
-    probe_bytes = std::min(4 * probe_bytes, largest);
-    probe_seconds = best_time(in, 1, upload);
-    if (is_link_measured() || probe_bytes == largest) // It may have been noise.
-      probe_seconds = std::min(probe_seconds, best_time(in, 2, upload));
+
+  // A larger copy is never slower by the byte than a smaller one, unless the host stalled.
+  const auto is_stalled = [&] {
+    return static_cast<double>(probe_bytes) / probe_seconds < 0.8 * best_rate;
+  };
+  for (probe_bytes = 16; probe_bytes < largest; smaller_seconds = probe_seconds) {
+    const std::size_t smaller = std::exchange(probe_bytes, std::min(4 * probe_bytes, largest));
+    probe_seconds = sample(probe_bytes, 1);
+    if (is_link_measured() || probe_bytes == largest)
+      probe_seconds = std::min(probe_seconds, sample(probe_bytes, 2));
+    if (!is_link_measured()) continue;
+    smaller_seconds = std::min(smaller_seconds, sample(smaller, 2));
+    if (probe_seconds >= 2 * smaller_seconds && !is_stalled()) break;
   }
-  info.link_bandwidth = rate_of(probe_bytes, probe_seconds);
-  target.reset();
-  mem.trim();
+  for (int retries = 8; retries > 0 && is_stalled(); --retries) // No larger size is left to try.
+    probe_seconds = std::min(probe_seconds, sample(probe_bytes, 1));
+  info.link_bandwidth = std::max(rate_of(probe_bytes, probe_seconds), best_rate);
 }
 
 } // namespace yoke::detail::inline YOKE_ABI

@@ -23,8 +23,11 @@ public:
   health state;
   const pool_options options;
   const roster chosen;
+  host_ranges ranges;
 
-  explicit device_set(pool_options given);
+  /// Starts the devices. A GPU that fails on the way is skipped, unless it was named.
+  [[nodiscard]] static device_set start(const pool_options& options, gpu_filter filter);
+
   device_set(const device_set&) = delete;
   device_set& operator=(const device_set&) = delete;
   ~device_set() { close(); }
@@ -47,11 +50,18 @@ public:
   void finally(const std::function<void()>& work) noexcept;
 
 private:
+  /// A GPU that nobody named failed to start.
+  struct skippable_failure : device_error {
+    explicit skippable_failure(const device_error& cause) : device_error(cause) {}
+  };
+
   crew crew_;
   std::vector<std::unique_ptr<driver>> drivers_;
   std::vector<std::unique_ptr<device>> devices_;
   std::size_t conductor_ = 0;
   std::byte* pinned_ = nullptr;
+
+  device_set(pool_options given, const gpu_filter& filter);
 
   /// One block for the whole pool, so that scarce pinned memory is shared fairly.
   std::size_t pin(std::size_t gpus);
@@ -72,8 +82,18 @@ private:
 
 namespace yoke::detail::inline YOKE_ABI {
 
-YOKE_INLINE device_set::device_set(pool_options given)
-    : options(std::move(given)), chosen(make_roster(options, state)), crew_(chosen.members.size()),
+YOKE_INLINE device_set device_set::start(const pool_options& options, gpu_filter filter) {
+  for (;;) {
+    try {
+      return {options, filter};
+    } catch (const skippable_failure& failure) {
+      filter.failures[failure.ordinal()] = failure.code();
+    }
+  }
+}
+
+YOKE_INLINE device_set::device_set(pool_options given, const gpu_filter& filter)
+    : options(std::move(given)), chosen(make_roster(options, filter)), crew_(chosen.members.size()),
       devices_(chosen.members.size()) {
   for (const device_info& member : chosen.members)
     drivers_.push_back(make_driver(member, state));
@@ -82,6 +102,10 @@ YOKE_INLINE device_set::device_set(pool_options given)
     conductor_ = static_cast<std::size_t>(first_gpu - chosen.members.begin());
   try {
     open();
+  } catch (const device_error& problem) {
+    close();
+    if (std::ranges::count(chosen.skippable, problem.ordinal()) == 0) throw;
+    throw skippable_failure(problem);
   } catch (...) {
     close();
     throw;
@@ -139,16 +163,29 @@ YOKE_INLINE void device_set::open() {
     gpus_before[i + 1] = gpus_before[i] + (chosen.members[i].kind == device_kind::gpu);
   const std::size_t gpus = gpus_before.back();
   std::size_t each = 0;
-  if (gpus > 0) crew_.run({&conductor_, 1}, [&](std::size_t) { each = pin(gpus); });
+  ranges.has_cpu_device = gpus < size();
+  if (gpus > 0)
+    crew_.run({&conductor_, 1}, [&](std::size_t) {
+      ranges.gpu = drivers_[conductor_].get();
+      ranges.has_concurrent_managed_access =
+          std::ranges::all_of(drivers_, &driver::has_concurrent_managed_access);
+      each = pin(gpus);
+    });
   const std::size_t cores_each =
       std::thread::hardware_concurrency() / std::max<std::size_t>(gpus, 1);
   const std::size_t helpers = std::clamp<std::size_t>(cores_each, 1, 8) - 1;
   crew_.run(everyone(), [&](std::size_t i) {
     const std::span pinned(pinned_ + gpus_before[i] * each,
                            (gpus_before[i + 1] - gpus_before[i]) * each);
-    devices_[i] =
-        std::make_unique<device>(i, chosen.members[i], *drivers_[i], state, pinned, helpers);
-    devices_[i]->measure();
+    devices_[i] = std::make_unique<device>(i, chosen.members[i], *drivers_[i], state, ranges,
+                                           pinned, helpers);
+    try {
+      devices_[i]->measure();
+    } catch (const capacity_error& shortfall) {
+      constexpr int out_of_memory = 2; // This is cudaErrorMemoryAllocation.
+      if (std::ranges::count(chosen.skippable, chosen.members[i].ordinal) == 0) throw;
+      throw device_error(shortfall.what(), chosen.members[i].ordinal, out_of_memory);
+    }
   });
 }
 

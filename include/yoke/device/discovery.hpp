@@ -56,6 +56,7 @@ inline device_info describe_gpu(int ordinal) {
   gpu.pci_bus_id = bus.data();
   gpu.total_memory = gpu.available_memory = properties.totalGlobalMem;
   gpu.display = attribute(cudaDevAttrKernelExecTimeout) != 0;
+  gpu.integrated = attribute(cudaDevAttrIntegrated) != 0;
   const int sm = gpu.compute_capability = properties.major * 10 + properties.minor;
   const double cores_per_sm = sm == 60 || (sm >= 70 && sm <= 80) ? 64 : 128;
   gpu.flops = 2e3 * cores_per_sm * properties.multiProcessorCount * attribute(cudaDevAttrClockRate);

@@ -10,11 +10,11 @@
 
 namespace yoke::detail::inline YOKE_ABI {
 
-enum class memory_kind : std::uint8_t { pageable, pinned, device };
+enum class memory_kind : std::uint8_t { pageable, pinned, device, managed };
 
 struct location {
   memory_kind kind = memory_kind::pageable;
-  int ordinal = -1; ///< The GPU, for device memory.
+  int ordinal = -1; ///< The GPU, for device and managed memory.
 };
 
 enum class peer_access : std::uint8_t { absent, refused, already_on, turned_on };
@@ -41,6 +41,8 @@ public:
   /// False if this device is past freeing anything.
   virtual bool release(void* block, memory_kind kind) noexcept = 0;
   [[nodiscard]] virtual location locate(const void* pointer) = 0;
+  /// False where the host faults on all managed memory while any kernel runs, as under WSL2.
+  [[nodiscard]] virtual bool has_concurrent_managed_access() = 0;
 
   [[nodiscard]] virtual stream_handle make_stream() = 0;
   virtual void destroy_stream(stream_handle stream) noexcept = 0;
@@ -56,7 +58,7 @@ public:
   virtual void wait(void* event) = 0;
   [[nodiscard]] virtual double seconds_between(void* earlier, void* later) = 0;
 
-  /// Within this device, or between it and pinned memory.
+  /// Within this device, or between it and pinned or managed memory.
   virtual void copy(void* to, const void* from, std::size_t bytes, stream_handle stream) = 0;
   virtual void copy_from_peer(void* to, int peer, const void* from, std::size_t bytes,
                               stream_handle stream) = 0;

@@ -2,8 +2,10 @@
 
 #include <yoke/device/driver.hpp>
 #include <yoke/device/health.hpp>
+#include <yoke/device/system_memory.hpp>
 #include <yoke/plan/device_info.hpp>
 
+#include <algorithm>
 #include <string>
 
 #if YOKE_HAS_GPU
@@ -29,7 +31,8 @@ inline std::string cuda_text(cudaError_t code) {
 class gpu_driver final : public driver {
 public:
   gpu_driver(const device_info& gpu, health& state)
-      : ordinal_(gpu.ordinal), name_(gpu_text(gpu)), health_(state) {}
+      : ordinal_(gpu.ordinal), is_integrated_(gpu.integrated), name_(gpu_text(gpu)),
+        health_(state) {}
 
   void check(cudaError_t code, const char* doing) {
     if (tolerate(code) == cudaSuccess) return;
@@ -51,7 +54,8 @@ public:
     std::size_t free = 0, total = 0;
     make_current();
     check(cudaMemGetInfo(&free, &total), "reading its free memory");
-    return free;
+    // On an integrated GPU, CUDA counts the page cache as used.
+    return is_integrated_ ? std::min(system_memory("MemAvailable"), total) : free;
   }
 
   // cudaMalloc rather than cudaMallocAsync, whose memory ignores peer access.
@@ -77,8 +81,14 @@ public:
     make_current();
     check(cudaPointerGetAttributes(&found, pointer), "looking up a pointer");
     if (found.type == cudaMemoryTypeDevice) return {memory_kind::device, found.device};
-    if (found.type == cudaMemoryTypeManaged) return {memory_kind::pageable, found.device};
+    if (found.type == cudaMemoryTypeManaged) return {memory_kind::managed, found.device};
     return {found.type == cudaMemoryTypeHost ? memory_kind::pinned : memory_kind::pageable};
+  }
+
+  bool has_concurrent_managed_access() override {
+    int has = 0;
+    check(cudaDeviceGetAttribute(&has, cudaDevAttrConcurrentManagedAccess, ordinal_), "starting");
+    return has != 0;
   }
 
   stream_handle make_stream() override {
@@ -160,6 +170,7 @@ public:
 
 private:
   int ordinal_;
+  bool is_integrated_;
   std::string name_;
   health& health_;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/device/bandwidth_sampler.hpp>
 #include <yoke/device/crew.hpp>
 #include <yoke/device/stream.hpp>
 #include <yoke/plan/compilation.hpp>
@@ -19,7 +20,8 @@ namespace yoke::detail::inline YOKE_ABI {
 /// Moves bytes between host memory and one device.
 ///
 /// Pageable memory goes through two rings of pinned slots, so that the host's copy of one slot
-/// overlaps the transfer of others. Pinned memory goes directly, and a CPU device just copies.
+/// overlaps the transfer of others. Pinned and managed memory go directly, and a CPU device just
+/// copies.
 class host_link {
 public:
   static constexpr std::size_t ring_size = 8;
@@ -32,13 +34,15 @@ public:
   };
 
   std::size_t uploaded = 0, downloaded = 0; ///< Bytes of host ranges so far.
+  bandwidth_sampler sampler;
 
   /// `pinned` is empty for a CPU. Up to `helpers` more threads share large host copies.
-  host_link(std::span<std::byte> pinned, std::size_t helpers);
+  /// `bandwidth` is raised when an upload beats it.
+  host_link(std::span<std::byte> pinned, std::size_t helpers, double& bandwidth);
 
   [[nodiscard]] std::size_t slot_bytes() const noexcept { return slot_bytes_; }
 
-  /// A pageable source is free again on return, and a pinned one after `flush`.
+  /// A pageable source is free again on return, and any other after `flush`.
   void upload(std::byte* to, const std::byte* from, std::size_t bytes, memory_kind kind,
               stream& in);
 
@@ -61,7 +65,7 @@ public:
 private:
   std::array<slot, ring_size> up_, down_;
   std::size_t slot_bytes_, next_up_ = 0, next_down_ = 0, helper_count_;
-  std::map<stream*, mark> direct_; // Each stream's last use of the user's pinned memory.
+  std::map<stream*, mark> direct_; // Each stream's last use of the user's pinned or managed memory.
   std::optional<crew> helpers_;
 
   void copy_directly(std::byte* to, const std::byte* from, std::size_t bytes, stream& s);
@@ -78,8 +82,10 @@ private:
 
 namespace yoke::detail::inline YOKE_ABI {
 
-YOKE_INLINE host_link::host_link(std::span<std::byte> pinned, std::size_t helpers)
-    : slot_bytes_(pinned.size() / (2 * ring_size) / 64 * 64), helper_count_(helpers) {
+YOKE_INLINE host_link::host_link(std::span<std::byte> pinned, std::size_t helpers,
+                                 double& bandwidth)
+    : sampler(bandwidth), slot_bytes_(pinned.size() / (2 * ring_size) / 64 * 64),
+      helper_count_(helpers) {
   for (std::size_t i = 0; i < ring_size; ++i) {
     up_[i].data = pinned.data() + i * slot_bytes_;
     down_[i].data = pinned.data() + (ring_size + i) * slot_bytes_;
@@ -89,13 +95,19 @@ YOKE_INLINE host_link::host_link(std::span<std::byte> pinned, std::size_t helper
 YOKE_INLINE void host_link::upload(std::byte* to, const std::byte* from, std::size_t bytes,
                                    memory_kind kind, stream& in) {
   uploaded += bytes;
-  if (slot_bytes_ == 0 || kind == memory_kind::pinned) return copy_directly(to, from, bytes, in);
+  // Managed memory may lie on the GPU already, so its copies say nothing of the link.
+  if (slot_bytes_ == 0 || kind == memory_kind::managed) return copy_directly(to, from, bytes, in);
+  if (kind == memory_kind::pinned) {
+    sampler.upload(to, from, bytes, in);
+    direct_[&in] = in.here();
+    return;
+  }
   for (std::size_t at = 0; at < bytes; at += slot_bytes_) {
     const std::size_t n = std::min(slot_bytes_, bytes - at);
     slot& s = up_[next_up_++ % ring_size];
     settle(s);
     host_copy(s.data, from + at, n);
-    in.copy(to + at, s.data, n);
+    sampler.upload(to + at, s.data, n, in);
     s.uses.push_back(in.here());
   }
 }
@@ -103,7 +115,7 @@ YOKE_INLINE void host_link::upload(std::byte* to, const std::byte* from, std::si
 YOKE_INLINE void host_link::download(std::byte* to, const std::byte* from, std::size_t bytes,
                                      memory_kind kind, stream& out) {
   downloaded += bytes;
-  if (slot_bytes_ == 0 || kind == memory_kind::pinned) return copy_directly(to, from, bytes, out);
+  if (slot_bytes_ == 0 || kind != memory_kind::pageable) return copy_directly(to, from, bytes, out);
   for (std::size_t at = 0; at < bytes; at += slot_bytes_) {
     const std::size_t n = std::min(slot_bytes_, bytes - at);
     slot& s = outgoing(out);
@@ -136,6 +148,7 @@ YOKE_INLINE void host_link::flush() {
 }
 
 YOKE_INLINE void host_link::reset() noexcept {
+  sampler.reset();
   direct_.clear();
   for (auto* ring : {&up_, &down_})
     for (slot& s : *ring) {

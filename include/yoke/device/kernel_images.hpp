@@ -59,6 +59,7 @@ YOKE_INLINE std::string missing_kernels(const device_info& gpu) {
       return text({"the program has no code for sm_", gpu.compute_capability, ": add ",
                    gpu.compute_capability, " to CMAKE_CUDA_ARCHITECTURES",
                    gpu.compute_capability < 75 ? ", and build with CUDA 12" : ""});
+    if (code != cudaSuccess) return "the program's kernels cannot be loaded: " + cuda_text(code);
   }
   return "";
 }

@@ -60,6 +60,12 @@ public:
   /// `slack`. A little is kept back for this, so a full device can still run an algorithm.
   [[nodiscard]] buffer scratch(std::size_t bytes, std::size_t& slack);
 
+  /// Lowers the budget to `bytes`, or to what is set aside if that is more. Live blocks stay.
+  void lower_budget(std::size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    budget_ = std::min(budget_, std::max(bytes, staging_ + spare_));
+  }
+
   /// Returns the cached blocks to the system.
   void trim() { shrink_cache(0); }
 

@@ -20,8 +20,9 @@ namespace yoke::detail::inline YOKE_ABI {
 /// The communicators do not block, which is the only mode in which they can be aborted safely.
 class nccl_group {
 public:
-  nccl_group(std::span<const int> ordinals, std::chrono::duration<double> deadline)
-      : comms_(ordinals.size()) {
+  /// `start_limit` bounds each wait for NCCL's host side, which connects on first use as well.
+  nccl_group(std::span<const int> ordinals, std::chrono::duration<double> start_limit)
+      : comms_(ordinals.size()), allowed_(start_limit.count()) {
     for (const int ordinal : ordinals) {
       device_info gpu;
       gpu.name = "NCCL";
@@ -29,8 +30,6 @@ public:
       gpus_.push_back(std::make_unique<gpu_driver>(gpu, health_));
     }
     ordinals_.assign(ordinals.begin(), ordinals.end());
-    // Starting connects every pair and loads large kernels, which can take many seconds.
-    allowed_ = deadline.count() * static_cast<double>(ordinals.size());
     ncclUniqueId id;
     check(ncclGetUniqueId(&id), -1);
     call([&](std::size_t rank, ncclComm_t& comm) {
@@ -86,7 +85,7 @@ private:
   std::vector<std::unique_ptr<gpu_driver>> gpus_;
   std::vector<int> ordinals_;
   std::vector<ncclComm_t> comms_;
-  double allowed_ = 0;
+  double allowed_;
 
   [[noreturn]] void fail(const std::string& what, ncclResult_t result, int ordinal) {
     abort();
@@ -116,7 +115,9 @@ private:
         is_done = is_done && state == ncclSuccess;
       }
       if (!is_done && seconds_since(start) > allowed_)
-        fail("did not answer within " + seconds_text(allowed_), ncclInProgress, -1);
+        fail("did not start or connect within its start limit of " + seconds_text(allowed_) +
+                 ". Pass a longer one to yoke::nccl_reducer",
+             ncclInProgress, -1);
       return is_done;
     });
   }

@@ -10,6 +10,7 @@
 #include <yoke/plan/device_info.hpp>
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -21,20 +22,41 @@ struct roster {
   std::vector<std::size_t> free_memory; ///< Of the members, at the start.
   std::vector<device_info> skipped;     ///< Each with its problem.
   std::vector<std::string> notes;
-  bool is_default = false; ///< Nobody named the devices.
+  std::vector<int> skippable; ///< The ordinals of the GPUs that nobody named.
+  bool is_default = false;    ///< Nobody named the devices, and no cluster has dealt them.
 };
+
+/// Narrows the GPUs that a pool tries.
+struct gpu_filter {
+  /// The ordinals that a default pool may take; empty for all. With any, it never takes the CPU.
+  std::vector<int> allowed{};
+  std::map<int, int> failures{}; ///< By ordinal, the CUDA error of an earlier attempt to start.
+};
+
+/// Throws if a number in the options is out of range.
+void validate_options(const pool_options& options);
+
+/// Whether neither the options nor YOKE_DEVICES name the devices.
+bool is_default_selection(const pool_options& options);
+
+/// The visible GPUs that are not known to be unusable. It creates no context.
+std::vector<device_info> candidate_gpus();
+
+/// The budget of one of `sharers` devices that allocate from the same memory.
+std::size_t budget_of(std::size_t free_bytes, std::size_t sharers, const pool_options& options);
 
 std::unique_ptr<driver> make_driver(const device_info& device, health& state);
 
 void add_cpu(roster& r, int threads, std::ptrdiff_t gpus);
 
-roster make_roster(const pool_options& options, health& state);
+roster make_roster(const pool_options& options, const gpu_filter& filter);
 
 } // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 #include <yoke/device/discovery.hpp>
 #include <yoke/device/selection.hpp>
+#include <yoke/device/system_memory.hpp>
 
 namespace yoke::detail::inline YOKE_ABI {
 
@@ -50,26 +72,36 @@ YOKE_INLINE std::unique_ptr<driver> make_driver(const device_info& device,
 #endif
 }
 
+/// Marks a GPU as unusable, since starting it gave that CUDA error.
+inline void note_failure(device_info& gpu, [[maybe_unused]] int code) {
+  gpu.available_memory = 0;
+#if YOKE_HAS_GPU
+  gpu.problem = "it failed to start: " + cuda_text(static_cast<cudaError_t>(code));
+  if (code == cudaErrorDevicesUnavailable)
+    gpu.problem = "it is busy: another process holds it in exclusive mode";
+  if (code == cudaErrorMemoryAllocation) gpu.problem = "it has too little free memory to start";
+#endif
+}
+
 /// Gives a GPU its context on the calling thread, and notes its free memory or its problem.
-inline void try_gpu([[maybe_unused]] device_info& gpu, [[maybe_unused]] health& state) {
+/// A fatal error is thrown, unless the GPU may be skipped.
+inline void try_gpu([[maybe_unused]] device_info& gpu, [[maybe_unused]] bool is_skippable) {
 #if YOKE_HAS_GPU
   if (!gpu.problem.empty()) return;
+  health state;
   try {
-    gpu.available_memory = gpu_driver(gpu, state).free_memory();
+    gpu_driver api(gpu, state);
+    api.select();
     gpu.problem = missing_kernels(gpu);
+    gpu.available_memory = api.free_memory();
   } catch (const device_error& refusal) {
-    state.check();
-    const auto code = static_cast<cudaError_t>(refusal.code());
-    gpu.available_memory = 0;
-    gpu.problem = cuda_text(code);
-    if (code == cudaErrorDevicesUnavailable)
-      gpu.problem = "it is busy: another process holds it in exclusive mode";
-    if (code == cudaErrorMemoryAllocation) gpu.problem = "it has too little free memory to start";
+    if (!is_skippable) state.check();
+    note_failure(gpu, refusal.code());
   }
 #endif
 }
 
-inline void validate_options(const pool_options& options) {
+YOKE_INLINE void validate_options(const pool_options& options) {
   if (!(options.memory_fraction > 0 && options.memory_fraction <= 1))
     throw invalid_argument(text({"pool_options::memory_fraction is ", options.memory_fraction,
                                  ". It must be above 0 and at most 1."}));
@@ -77,15 +109,29 @@ inline void validate_options(const pool_options& options) {
     throw invalid_argument("pool_options::deadline must be a positive time.");
 }
 
-/// Devices on one GPU, or on the CPU, divide its memory.
+YOKE_INLINE bool is_default_selection(const pool_options& options) {
+  return trim(options.devices).empty() && trim(environment("YOKE_DEVICES").value_or("")).empty();
+}
+
+YOKE_INLINE std::vector<device_info> candidate_gpus() {
+  std::vector<device_info> gpus = find_gpus().gpus;
+  std::erase_if(gpus, [](const device_info& gpu) { return !gpu.problem.empty(); });
+  return gpus;
+}
+
+YOKE_INLINE std::size_t budget_of(std::size_t free_bytes, std::size_t sharers,
+                                  const pool_options& options) {
+  const auto share = static_cast<std::size_t>(
+      options.memory_fraction * static_cast<double>(free_bytes) / static_cast<double>(sharers));
+  return options.memory_limit != 0 ? std::min(share, options.memory_limit) : share;
+}
+
+/// Devices on one GPU divide its memory, and CPU devices and integrated GPUs divide the system's.
 inline void set_budgets(std::vector<device_info>& members, const pool_options& options) {
   for (device_info& member : members) {
-    const auto sharers = std::ranges::count(members, member.ordinal, &device_info::ordinal);
-    member.available_memory = static_cast<std::size_t>(
-        options.memory_fraction * static_cast<double>(member.available_memory) /
-        static_cast<double>(sharers));
-    if (options.memory_limit != 0)
-      member.available_memory = std::min(member.available_memory, options.memory_limit);
+    const auto sharers = std::ranges::count(members, memory_name(member), memory_name);
+    member.available_memory =
+        budget_of(member.available_memory, static_cast<std::size_t>(sharers), options);
   }
 }
 
@@ -97,25 +143,37 @@ YOKE_INLINE void add_cpu([[maybe_unused]] roster& r, [[maybe_unused]] int thread
 #endif
 }
 
-YOKE_INLINE roster make_roster(const pool_options& options, health& state) {
+YOKE_INLINE roster make_roster(const pool_options& options, const gpu_filter& filter) {
   validate_options(options);
   roster r;
   const bool is_given = !trim(options.devices).empty();
   const std::string list = is_given ? options.devices : environment("YOKE_DEVICES").value_or("");
-  r.is_default = trim(list).empty();
+  r.is_default = is_default_selection(options);
   visible_gpus visible = find_gpus();
-  const std::vector<choice> chosen =
+  std::vector<choice> chosen =
       device_list_parser(visible, is_given ? "pool_options::devices" : "YOKE_DEVICES")
           .parse(r.is_default ? "all" : std::string_view(list));
+  if (!filter.allowed.empty()) {
+    std::erase_if(chosen,
+                  [&](const choice& c) { return std::ranges::count(filter.allowed, c.gpu) == 0; });
+    r.is_default = false;
+  }
   if (has_gpu && environment("CUDA_VISIBLE_DEVICE"))
     r.notes.emplace_back(
         "CUDA_VISIBLE_DEVICE is set, but has no effect: CUDA reads CUDA_VISIBLE_DEVICES.");
 
   std::vector<device_info*> wanted;
-  for (device_info& gpu : visible.gpus)
-    if (std::ranges::count(chosen, gpu.ordinal, &choice::gpu) > 0) wanted.push_back(&gpu);
+  for (device_info& gpu : visible.gpus) {
+    const auto names_it = [&](const choice& c) { return c.gpu == gpu.ordinal && c.named; };
+    if (std::ranges::count(chosen, gpu.ordinal, &choice::gpu) == 0) continue;
+    wanted.push_back(&gpu);
+    if (std::ranges::none_of(chosen, names_it)) r.skippable.push_back(gpu.ordinal);
+    if (filter.failures.contains(gpu.ordinal)) note_failure(gpu, filter.failures.at(gpu.ordinal));
+  }
   crew starters(wanted.size()); // Contexts are slow to make, and the caller's must not change.
-  starters.run(starters.everyone(), [&](std::size_t i) { try_gpu(*wanted[i], state); });
+  starters.run(starters.everyone(), [&](std::size_t i) {
+    try_gpu(*wanted[i], std::ranges::count(r.skippable, wanted[i]->ordinal) > 0);
+  });
 
   std::string reasons = visible.why_none;
   for (const choice& c : chosen) {
@@ -131,7 +189,8 @@ YOKE_INLINE roster make_roster(const pool_options& options, health& state) {
     reasons += (reasons.empty() ? "" : "; ") + reason;
   }
   if (r.members.empty()) {
-    if (!has_cpu) throw no_device_error("there is no usable GPU: " + reasons + ".");
+    if (!has_cpu || !filter.allowed.empty())
+      throw no_device_error("there is no usable GPU: " + reasons + ".");
     if (has_gpu)
       r.notes.push_back("Running on the CPU, as there is no usable GPU: " + reasons + ".");
     add_cpu(r, 0, 0);

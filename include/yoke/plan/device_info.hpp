@@ -26,6 +26,7 @@ struct device_info {
   int compute_capability = 0; ///< 86 for 8.6.
   bool display = false;       ///< It drives a display, so a watchdog ends long kernels.
   std::string problem{};      ///< Why it cannot be used; empty if it can.
+  bool integrated = false;    ///< A GPU that uses the system's memory, as on Jetson.
 };
 
 namespace detail {

@@ -31,7 +31,8 @@ public:
   layout_registry layouts;
   progress_callback on_progress;
 
-  core(pool_options options, std::shared_ptr<any_policy> splitter, any_reducer reducer);
+  core(const pool_options& options, std::shared_ptr<any_policy> splitter, any_reducer reducer,
+       gpu_filter filter = {});
 
   ~core();
 
@@ -48,7 +49,7 @@ public:
 
   void trim();
 
-  /// What kind of memory a host range is. Throws if it is a device's.
+  /// What kind of memory a host range is. Throws if the pool cannot use it.
   memory_kind host_kind(const void* data, std::size_t bytes);
 
   /// Learns from the work that has ended.
@@ -91,9 +92,9 @@ private:
 
 namespace yoke::detail::inline YOKE_ABI {
 
-YOKE_INLINE core::core(pool_options options, std::shared_ptr<any_policy> splitter,
-                       any_reducer reducer)
-    : policy(std::move(splitter)), devices(std::move(options)),
+YOKE_INLINE core::core(const pool_options& options, std::shared_ptr<any_policy> splitter,
+                       any_reducer reducer, gpu_filter filter)
+    : policy(std::move(splitter)), devices(device_set::start(options, std::move(filter))),
       transfers(devices, std::move(reducer)), keeper(devices, *policy) {
   for (const std::size_t i : devices.everyone())
     infos_.push_back(devices[i].info);
@@ -111,8 +112,10 @@ YOKE_INLINE std::unique_lock<std::recursive_mutex> core::turn() {
 }
 
 YOKE_INLINE device_span core::infos() {
-  for (const std::size_t i : devices.everyone())
+  for (const std::size_t i : devices.everyone()) {
     infos_[i].available_memory = devices[i].mem.available();
+    infos_[i].link_bandwidth = devices[i].info.link_bandwidth;
+  }
   return infos_;
 }
 
@@ -120,6 +123,7 @@ YOKE_INLINE void core::wait() {
   devices.conduct([&](device&) { // One thread, since waking costs more than waiting in turn.
     for (const std::size_t i : devices.everyone()) {
       devices[i].main.synchronize();
+      devices[i].link.sampler.read();
       keeper.read_ended(devices[i]);
     }
     if (devices.state.watching) transfers.dog.look();
@@ -194,7 +198,7 @@ YOKE_INLINE partition core::run(const job& j) {
     if (j.is_resident) keeper.history.note_resident(j.work.name, split);
   }
   // A device that has failed may have sent wrong data to those that gave this result.
-  if (j.waits && has_exchanged_) wait();
+  if ((j.waits && has_exchanged_) || devices.ranges.needs_idle_return) wait();
   keeper.learn(now);
   return running.used();
 }
@@ -216,7 +220,7 @@ YOKE_INLINE void core::on_devices(const std::string& name, const partition& wher
       d.link.flush();
     });
   });
-  if (waits && has_exchanged_) wait();
+  if ((waits && has_exchanged_) || devices.ranges.needs_idle_return) wait();
 }
 
 YOKE_INLINE partition core::one_each() const {
@@ -228,8 +232,8 @@ YOKE_INLINE void core::send(const std::string& name, const exchange& e,
   if (e.flows.empty()) return meanwhile ? meanwhile() : void();
   const nvtx_range range(name);
   has_exchanged_ = size() > 1;
-  if (meanwhile) return transfers.run(e, meanwhile);
-  traced(name, [&] { transfers.run(e); });
+  meanwhile ? transfers.run(e, meanwhile) : traced(name, [&] { transfers.run(e); });
+  if (devices.ranges.needs_idle_return) wait();
   if (!e.is_collective) return;
   ++keeper.history.collectives;
   for (const flow& f : e.flows)

@@ -12,7 +12,8 @@ namespace yoke::inline YOKE_ABI {
 
 /// Devices that work together. `Policy` decides their shares, and `Reducer` how results travel.
 ///
-/// Starting one creates a context and a thread for each device and measures its link.
+/// Starting one creates a context and a thread for each device and measures its link. In an MPI
+/// job of several ranks, a default pool does that at its first use or when a cluster is made of it.
 template <partition_policy Policy = throughput_weighted, reducer Reducer = auto_reducer>
 class device_pool : public pool_base {
 public:
@@ -29,9 +30,7 @@ public:
 
 private:
   [[nodiscard]] Policy& held() const {
-    const auto turn = inside()->turn();
-    inside()->poll();
-    return static_cast<detail::held_policy<Policy>&>(*inside()->policy).value;
+    return static_cast<detail::held_policy<Policy>&>(current_policy()).value;
   }
 };
 

@@ -3,6 +3,7 @@
 #include <yoke/device/user_stream.hpp>
 #include <yoke/plan/compilation.hpp>
 #include <yoke/pool/core.hpp>
+#include <yoke/pool/deferred_start.hpp>
 #include <yoke/pool/report.hpp>
 
 #include <concepts>
@@ -96,12 +97,17 @@ protected:
   pool_base& operator=(pool_base&&) noexcept = default;
   ~pool_base() = default;
 
+  /// Starts the devices if that was deferred.
   [[nodiscard]] const std::shared_ptr<detail::core>& inside() const;
+
+  /// The policy, once it has observed all work that has ended. It starts no device.
+  [[nodiscard]] detail::any_policy& current_policy() const;
 
 private:
   friend detail::access;
 
-  std::shared_ptr<detail::core> core_;
+  mutable std::shared_ptr<detail::core> core_;
+  std::unique_ptr<detail::deferred_start> deferred_;
 
   template <class Body>
   partition submit(detail::job& j, Body& body) {
@@ -112,8 +118,12 @@ private:
   }
 
   void order(std::size_t index, stream_handle theirs, bool theirs_first);
-  /// Starts afresh on other devices, with the same policy and reducer. It has no containers.
-  void restart(const std::string& list);
+  [[nodiscard]] bool has_started() const;
+  /// Starts a default pool, afresh if need be, on the usable GPUs among `ordinals`, with the same
+  /// policy and reducer. It has no containers. If that throws, the pool is as it was.
+  void restart(const std::vector<int>& ordinals);
+  /// The caller holds the lock of `deferred_`.
+  void start_deferred(const std::vector<int>& ordinals) const;
 };
 
 } // namespace yoke::inline YOKE_ABI
@@ -138,6 +148,7 @@ YOKE_INLINE partition pool_base::plan(const workload& work) const {
 YOKE_INLINE void pool_base::wait() {
   const auto turn = inside()->turn();
   core_->wait();
+  core_->devices.ranges.needs_idle_return = false;
 }
 
 YOKE_INLINE void pool_base::trim() {
@@ -198,19 +209,54 @@ YOKE_INLINE void pool_base::on_progress(progress_callback callback) {
 }
 
 YOKE_INLINE pool_base::pool_base(pool_options options, std::shared_ptr<detail::any_policy> policy,
-                                 detail::any_reducer reducer)
-    : core_(std::make_shared<detail::core>(std::move(options), std::move(policy),
-                                           std::move(reducer))) {}
+                                 detail::any_reducer reducer) {
+  detail::validate_options(options);
+  const auto should_defer = detail::deferred_start::is_wanted;
+  if (should_defer != nullptr && detail::is_default_selection(options) && should_defer() &&
+      !detail::candidate_gpus().empty()) {
+    deferred_ = std::make_unique<detail::deferred_start>(std::move(options), std::move(policy),
+                                                         std::move(reducer));
+  } else {
+    core_ = std::make_shared<detail::core>(options, std::move(policy), std::move(reducer));
+  }
+}
 
 YOKE_INLINE const std::shared_ptr<detail::core>& pool_base::inside() const {
+  if (deferred_) {
+    const std::lock_guard lock(deferred_->mutex);
+    if (!core_) start_deferred({});
+  }
   if (!core_) throw invalid_argument("this pool was moved from.");
   return core_;
 }
 
-YOKE_INLINE void pool_base::restart(const std::string& list) {
-  pool_options options = core_->devices.options;
-  options.devices = list;
-  auto next = std::make_shared<detail::core>(options, core_->policy, core_->transfers.reducer());
+YOKE_INLINE detail::any_policy& pool_base::current_policy() const {
+  if (!has_started()) return *deferred_->policy;
+  const auto turn = inside()->turn();
+  core_->poll();
+  return *core_->policy;
+}
+
+YOKE_INLINE bool pool_base::has_started() const {
+  if (!deferred_) return true;
+  const std::lock_guard lock(deferred_->mutex);
+  return core_ != nullptr;
+}
+
+YOKE_INLINE void pool_base::start_deferred(const std::vector<int>& ordinals) const {
+  core_ = std::make_shared<detail::core>(deferred_->options, deferred_->policy, deferred_->reducer,
+                                         detail::gpu_filter{ordinals});
+  deferred_->reducer = {}; // The pool's own thread must be the one that destroys it.
+}
+
+YOKE_INLINE void pool_base::restart(const std::vector<int>& ordinals) {
+  if (deferred_) {
+    const std::lock_guard lock(deferred_->mutex);
+    if (!core_) return start_deferred(ordinals);
+  }
+  auto next =
+      std::make_shared<detail::core>(core_->devices.options, core_->policy,
+                                     core_->transfers.reducer(), detail::gpu_filter{ordinals});
   next->on_progress = core_->on_progress;
   core_ = std::move(next);
 }

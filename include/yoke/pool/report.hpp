@@ -146,7 +146,8 @@ YOKE_INLINE std::string device_line(const device_info& d) {
                                 ? text({"GPU ", d.ordinal, ", ", d.uuid, ", ", d.pci_bus_id, ", "})
                                 : "";
   return text({short_name(d), ": ", place, bytes_text(d.available_memory), " of ",
-               bytes_text(d.total_memory), " available", d.display ? ", drives a display" : ""});
+               bytes_text(d.total_memory), " available", d.display ? ", drives a display" : "",
+               d.integrated ? ", shares the system's memory" : ""});
 }
 
 YOKE_INLINE std::string device_json(const device_info& d) {
@@ -161,7 +162,8 @@ YOKE_INLINE std::string device_json(const device_info& d) {
                       {"memory_bandwidth", json_number(d.memory_bandwidth)},
                       {"link_bandwidth", json_number(d.link_bandwidth)},
                       {"display", d.display ? "true" : "false"},
-                      {"problem", json_string(d.problem)}});
+                      {"problem", json_string(d.problem)},
+                      {"integrated", d.integrated ? "true" : "false"}});
 }
 
 YOKE_INLINE std::string link_json(const link_info& l) {

@@ -167,8 +167,12 @@ struct access {
     return object.inside();
   }
   template <class Pool>
-  static void restart(Pool& pool, const std::string& devices) {
-    pool.restart(devices);
+  static bool has_started(const Pool& pool) {
+    return pool.has_started();
+  }
+  template <class Pool>
+  static void restart(Pool& pool, const std::vector<int>& ordinals) {
+    pool.restart(ordinals);
   }
   template <class T, class... Parts>
   static T make(Parts&&... parts) {

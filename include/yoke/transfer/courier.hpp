@@ -63,13 +63,15 @@ public:
     return reads;
   }
 
-  /// Orders each main stream after the transfers that touch its device. Returns the starts.
-  std::vector<mark> join() {
+  /// Where each main stream was when the exchange began. Nothing can be sent afterwards.
+  [[nodiscard]] std::vector<mark> release_starts() { return std::move(starts_); }
+
+  /// Orders each main stream after the transfers that touch its device.
+  void join() {
     for (const std::size_t i : devices_.everyone()) {
       devices_[i].main.follow(devices_[i].in.here());
       devices_[i].main.follow(reads_of(i));
     }
-    return std::move(starts_);
   }
 
 private:
@@ -88,7 +90,7 @@ private:
       for (const flow::target& to : targets) {
         stream& in = devices_[to.device].in;
         in.follow(filled);
-        in.copy(to.data + at, slot.data, n);
+        devices_[to.device].link.sampler.upload(to.data + at, slot.data, n, in);
         slot.uses.push_back(in.here());
       }
     }

@@ -54,6 +54,8 @@ public:
   void run(const exchange& e, const std::function<void()>& meanwhile = {});
 
 private:
+  using user_kernels = std::vector<watchdog::user_kernel>;
+
   device_set& devices_;
   any_reducer reducer_;
 
@@ -70,10 +72,17 @@ private:
   static std::vector<std::size_t> owners(const exchange& e, std::size_t i,
                                          std::span<const port> ports);
 
-  [[nodiscard]] std::vector<mark> mark_all() const;
+  /// The place that one stream of each device has been filled to.
+  [[nodiscard]] std::vector<mark> mark_all(stream device::* which = &device::main) const;
 
-  void watch(std::vector<mark> starts, double expected, const char* advice,
-             std::function<void()> abort);
+  [[nodiscard]] double allowed_time(std::span<const flow> flows) const;
+
+  /// Gives direct copies a deadline. Only a peer copy is known to hang, so staged ones have none.
+  void watch_copies(std::vector<mark> starts, std::vector<mark> ends, std::span<const flow> flows,
+                    user_kernels kernels);
+
+  /// The folder of flow `i`. One that applies a user's operator adds its kernels to `kernels`.
+  [[nodiscard]] folder folder_of(const exchange& e, std::size_t i, user_kernels& kernels) const;
 
   [[nodiscard]] bool is_several_gpus() const;
 
@@ -108,24 +117,23 @@ YOKE_INLINE fabric::fabric(device_set& devices, any_reducer given)
 
 YOKE_INLINE void fabric::run(const exchange& e, const std::function<void()>& meanwhile) {
   std::optional<courier> carrier;
-  double expected = 0;
-  const auto finish = [&](device&) { // Only a peer copy is known to hang.
-    std::vector<mark> starts = carrier->join();
-    if (links.has(route::direct)) watch(std::move(starts), expected, peer_advice, {});
-  };
-  devices_.conduct([&](device& conductor) {
+  devices_.conduct([&](device&) {
     if (e.is_collective && offer(e.flows)) return;
     links.decide();
     if (run_small(e)) return;
     const std::vector<port> ports = measure_ports();
+    user_kernels kernels;
+    std::vector<folder> folders(e.folders.size());
     std::vector<route_plan> plans;
-    for (std::size_t i = 0; i < e.flows.size(); ++i)
-      plans.push_back(
-          {&e.flows[i], e.folders.empty() ? nullptr : &e.folders[i], owners(e, i, ports)});
-    expected = slowest_time(e.flows);
+    for (std::size_t i = 0; i < e.flows.size(); ++i) {
+      if (!folders.empty()) folders[i] = folder_of(e, i, kernels);
+      plans.push_back({&e.flows[i], folders.empty() ? nullptr : &folders[i], owners(e, i, ports)});
+    }
     pipeline rounds(devices_, links, plans, unit());
     rounds.issue(carrier.emplace(devices_, links));
-    if (!meanwhile) finish(conductor);
+    if (!meanwhile) carrier->join();
+    if (links.has(route::direct)) // Direct copies all run in the `in` streams.
+      watch_copies(carrier->release_starts(), mark_all(&device::in), e.flows, std::move(kernels));
   });
   if (!meanwhile) return;
   try {
@@ -134,7 +142,7 @@ YOKE_INLINE void fabric::run(const exchange& e, const std::function<void()>& mea
     devices_.finally([] {}); // The transfers were never joined.
     throw;
   }
-  devices_.conduct(finish);
+  devices_.conduct([&](device&) { carrier->join(); });
 }
 
 YOKE_INLINE void fabric::close() noexcept {
@@ -195,17 +203,38 @@ YOKE_INLINE std::vector<std::size_t> fabric::owners(const exchange& e, std::size
   return owned;
 }
 
-YOKE_INLINE std::vector<mark> fabric::mark_all() const {
+YOKE_INLINE std::vector<mark> fabric::mark_all(stream device::* which) const {
   std::vector<mark> marks;
   for (const std::size_t i : devices_.everyone())
-    marks.push_back(devices_[i].main.here());
+    marks.push_back((devices_[i].*which).here());
   return marks;
 }
 
-YOKE_INLINE void fabric::watch(std::vector<mark> starts, double expected, const char* advice,
-                               std::function<void()> abort) {
-  dog.add({std::move(starts), mark_all(), devices_.options.deadline.count() + 4 * expected, advice,
-           std::move(abort)});
+YOKE_INLINE double fabric::allowed_time(std::span<const flow> flows) const {
+  return devices_.options.deadline.count() + 4 * slowest_time(flows);
+}
+
+YOKE_INLINE void fabric::watch_copies(std::vector<mark> starts, std::vector<mark> ends,
+                                      std::span<const flow> flows, user_kernels kernels) {
+  dog.add({std::move(starts),
+           std::move(ends),
+           allowed_time(flows),
+           peer_advice,
+           {},
+           std::move(kernels)});
+}
+
+YOKE_INLINE folder fabric::folder_of(const exchange& e, std::size_t i,
+                                     user_kernels& kernels) const {
+  const folder& fold = e.folders[i];
+  const bool is_standard =
+      e.flows[i].op != operation::other && e.flows[i].type != scalar_type::other;
+  if (is_standard || !links.has(route::direct)) return folder(std::cref(fold));
+  return [&fold, &kernels](device& d, const fold_rows& rows) {
+    mark before = d.main.here();
+    fold(d, rows);
+    kernels.push_back({std::move(before), d.main.here()});
+  };
 }
 
 YOKE_INLINE bool fabric::is_several_gpus() const {
@@ -228,10 +257,11 @@ YOKE_INLINE bool fabric::offer(std::span<const flow> flows) {
     reducer_.abort();
     devices_.state.fail(problem);
   }
-  watch(std::move(starts), slowest_time(flows),
-        "The reducer's collective was aborted. With NCCL, restart with NCCL_P2P_DISABLE=1, or use "
-        "yoke::host_staged_reducer.",
-        reducer_.abort);
+  dog.add(
+      {std::move(starts), mark_all(), allowed_time(flows),
+       "The reducer's collective was aborted. With NCCL, restart with NCCL_P2P_DISABLE=1, or use "
+       "yoke::host_staged_reducer.",
+       reducer_.abort});
   for (const flow& f : flows)
     delegated_bytes += f.count * f.element_bytes;
   return true;
@@ -242,6 +272,12 @@ YOKE_INLINE void fabric::prove_reducer() {
   flow test{.count = 64, .type = scalar_type::uint8, .op = operation::sum};
   for (const std::size_t i : devices_.everyone())
     test.count = std::min(test.count, devices_[i].mem.staging_bytes());
+  if (test.count == 0) {
+    reducer_.take_over = nullptr;
+    notes.emplace_back("The budget leaves no room to test the reducer's collectives, so the pool "
+                       "does its own.");
+    return;
+  }
   std::vector<std::byte> expected(test.count);
   for (const std::size_t i : devices_.everyone()) {
     const std::vector<std::byte> pattern = fresh_pattern(test.count);
@@ -280,10 +316,11 @@ YOKE_INLINE bool fabric::run_small(const exchange& e) {
       return false;
   }
   std::vector<mark> starts = at_hub ? mark_all() : std::vector<mark>();
+  user_kernels kernels;
   for (std::size_t i = 0; i < e.flows.size(); ++i)
-    at_hub ? reduce_at_hub(devices_, links, e.flows[i], e.folders[i])
+    at_hub ? reduce_at_hub(devices_, links, e.flows[i], folder_of(e, i, kernels))
            : reduce_on_board(devices_, links, e.flows[i], e.folders[i], ways[i]);
-  if (at_hub) watch(std::move(starts), slowest_time(e.flows), peer_advice, {});
+  if (at_hub) watch_copies(std::move(starts), mark_all(), e.flows, std::move(kernels));
   return true;
 }
 

@@ -76,7 +76,11 @@ private:
   [[nodiscard]] bool is_slow(const link_info& link) const;
 
   /// Why the pair cannot copy directly, or nothing. A link that fails is left as it was found.
+  /// Being slower than staging is a failure unless the reducer asked for a direct link.
   std::string test(link_info& link);
+
+  /// The same for a pair whose peer access is on.
+  std::string test_copies(link_info& link);
 
   /// Sends fresh data by the one call that transfers use, and notes the speed.
   bool carries(device& from, device& to, link_info& link);
@@ -150,11 +154,7 @@ YOKE_INLINE void link_table::prove_required() {
 YOKE_INLINE void link_table::decide() {
   for (link_info& link : links_) {
     if (link.way != route::automatic) continue;
-    std::string problem = test(link);
-    for (int retries = 2; problem.empty() && is_slow(link); --retries) { // It may have been noise.
-      link.bandwidth = 0;
-      problem = retries > 0 ? test(link) : "peer copies are slower than staging";
-    }
+    const std::string problem = test(link);
     link.way = problem.empty() ? route::direct : route::staged;
     link.reason = problem.empty() ? "tested" : problem;
     if (!problem.empty()) link.bandwidth = 0;
@@ -186,6 +186,7 @@ YOKE_INLINE bool link_table::is_slow(const link_info& link) const {
 
 YOKE_INLINE std::string link_table::test(link_info& link) {
   device &a = devices_[link.a], &b = devices_[link.b];
+  if (std::min(a.probe_bytes, b.probe_bytes) == 0) return "the budget leaves no room for a test";
   const bool is_one_gpu = a.info.ordinal == b.info.ordinal;
   const auto enable = [&](device& from, device& to) {
     return is_one_gpu ? peer_access::already_on : from.api.enable_peer(to.info.ordinal);
@@ -197,12 +198,22 @@ YOKE_INLINE std::string link_table::test(link_info& link) {
     problem = "no peer access";
   } else if (back == peer_access::refused) {
     problem = "the limit on peers is reached";
-  } else if (!carries(a, b, link) || !carries(b, a, link)) {
-    problem = "peer copies lose data";
+  } else {
+    problem = test_copies(link);
   }
   if (!problem.empty() && there == peer_access::turned_on) a.api.disable_peer(b.info.ordinal);
   if (!problem.empty() && back == peer_access::turned_on) b.api.disable_peer(a.info.ordinal);
   return problem;
+}
+
+YOKE_INLINE std::string link_table::test_copies(link_info& link) {
+  device &a = devices_[link.a], &b = devices_[link.b];
+  for (int tries = 3; tries > 0; --tries) { // One slow result may have been noise.
+    link.bandwidth = 0;
+    if (!carries(a, b, link) || !carries(b, a, link)) return "peer copies lose data";
+    if (link.way == route::direct || !is_slow(link)) return "";
+  }
+  return "peer copies are slower than staging";
 }
 
 YOKE_INLINE bool link_table::carries(device& from, device& to, link_info& link) {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <memory>
 #include <span>
 
@@ -14,6 +15,15 @@ namespace yoke::inline YOKE_ABI {
 /// collective, go as with auto_reducer. NCCL starts with the pool.
 class nccl_reducer {
 public:
+  nccl_reducer() = default;
+
+  /// `start_limit` is how long NCCL may take to start, or to connect for a new kind of collective.
+  /// It loads large kernels then, so the default is 10 minutes. Throws unless the time is positive.
+  explicit nccl_reducer(std::chrono::duration<double> start_limit) : start_limit_(start_limit) {
+    if (!(start_limit.count() > 0))
+      throw invalid_argument("nccl_reducer's start limit must be a positive time.");
+  }
+
   [[nodiscard]] route route_between(const device_info& a, const device_info& b) const {
     if (a.ordinal == b.ordinal)
       throw invalid_argument(detail::gpu_text(a) + " is named twice, but NCCL allows one rank on a "
@@ -26,7 +36,7 @@ public:
     if (!std::ranges::all_of(call.flows, [&](const flow& f) { return suits(f, ranks); }))
       return false;
     if (!group_ || group_->ordinals() != call.ordinals)
-      group_ = std::make_unique<detail::nccl_group>(call.ordinals, call.deadline);
+      group_ = std::make_unique<detail::nccl_group>(call.ordinals, start_limit_);
 
     for (const flow& f : call.flows) // Every rank must give something.
       for (const flow::target& t : f.targets)
@@ -48,6 +58,7 @@ public:
   }
 
 private:
+  std::chrono::duration<double> start_limit_ = std::chrono::minutes(10);
   std::unique_ptr<detail::nccl_group> group_;
 
   static const std::byte* source_on(const flow& f, std::size_t device) {
@@ -60,10 +71,22 @@ private:
     return found != f.targets.end() ? found->data : nullptr;
   }
 
+  /// Whether NCCL's arithmetic would give another answer than the pool's own.
+  static bool changes_answer(const flow& f, std::size_t ranks) {
+    const bool is_half = f.type == scalar_type::float16 || f.type == scalar_type::bfloat16;
+    const bool is_real =
+        is_half || f.type == scalar_type::float32 || f.type == scalar_type::float64;
+    // The identity that stands in for a missing source would replace a result that is NaN.
+    if (f.op == operation::minimum || f.op == operation::maximum)
+      return is_real && f.sources.size() < ranks;
+    return is_half && f.sources.size() > 2; // NCCL rounds to 16 bits after every step.
+  }
+
   /// A device with nothing to give needs a target, in which the identity can stand.
   static bool suits(const flow& f, std::size_t ranks) {
     if (f.sources.size() == 1) return f.targets.size() == ranks;
     if (f.type == scalar_type::other || f.op == operation::other) return false;
+    if (changes_answer(f, ranks)) return false;
     return f.targets.size() == ranks || (f.targets.size() == 1 && f.sources.size() == ranks);
   }
 

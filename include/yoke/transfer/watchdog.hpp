@@ -16,14 +16,21 @@ namespace yoke::detail::inline YOKE_ABI {
 /// Gives transfers between devices a deadline without waiting for them.
 ///
 /// It needs no thread: while a transfer is outstanding, whoever waits for a device polls, and
-/// looks here. The time counts from when every device has reached the transfer.
+/// looks here. The time counts from when every device has reached the transfer, and starts again
+/// for as long as a user's operator is what holds the transfer up.
 class watchdog {
 public:
+  /// The places on either side of a kernel that applies a user's operator.
+  struct user_kernel {
+    mark before, after;
+  };
+
   struct transfer {
-    std::vector<mark> starts, ends;
-    double allowed = 0;            ///< Seconds.
-    const char* advice = "";       ///< What to do if it never ends.
-    std::function<void()> abort{}; ///< Releases the streams, if anything can.
+    std::vector<mark> starts, ends; ///< By device.
+    double allowed = 0;             ///< Seconds.
+    const char* advice = "";        ///< What to do if it never ends.
+    std::function<void()> abort{};  ///< Releases the streams, if anything can.
+    std::vector<user_kernel> kernels{};
     std::optional<clock::time_point> started{};
   };
 
@@ -90,6 +97,12 @@ YOKE_INLINE std::size_t watchdog::outstanding() {
 YOKE_INLINE void watchdog::check(transfer& t) {
   if (!t.started && std::ranges::all_of(t.starts, &mark::reached)) t.started = clock::now();
   if (!t.started || seconds_since(*t.started) < t.allowed) return;
+  const auto has_begun = [](const user_kernel& k) { return k.before.reached(); };
+  const auto has_ended = [](const user_kernel& k) { return k.after.reached(); };
+  if (std::erase_if(t.kernels, has_ended) > 0 || std::ranges::any_of(t.kernels, has_begun)) {
+    t.started = clock::now();
+    return;
+  }
   const auto late = std::ranges::find_if_not(t.ends, &mark::reached);
   if (late == t.ends.end()) return;
   const device_info& gpu = devices_[static_cast<std::size_t>(late - t.ends.begin())].info;
