@@ -30,20 +30,24 @@ struct given_split {
 };
 
 /// The definition of the split: deal one grain at a time to whoever would finish it first.
+/// If that does not fit, a short last grain counts at its true size.
 template <class Finish>
 std::optional<counts> deal(const std::vector<yoke::device_info>& devices,
-                           const yoke::workload& work, Finish finish) {
+                           const yoke::workload& work, Finish finish, bool counts_short = false) {
   counts grains(devices.size());
   for (std::size_t dealt = 0; dealt < work.items; dealt += work.grain) {
     std::optional<std::size_t> best;
     for (std::size_t i = 0; i < devices.size(); ++i) {
-      const bool fits = work.fixed_bytes + (grains[i] + 1) * work.grain * work.bytes_per_item <=
+      const bool is_last = std::all_of(&grains[i] + 1, &grains.back() + 1, std::logical_not{});
+      const std::size_t size =
+          counts_short && is_last ? std::min(work.grain, work.items - dealt) : work.grain;
+      const bool fits = work.fixed_bytes + (grains[i] * work.grain + size) * work.bytes_per_item <=
                         devices[i].available_memory;
       if (fits && std::isfinite(finish(i, grains[i] + 1)) &&
           (!best || finish(i, grains[i] + 1) < finish(*best, grains[*best] + 1)))
         best = i;
     }
-    if (!best) return {};
+    if (!best) return counts_short ? std::nullopt : deal(devices, work, finish, true);
     ++grains[*best];
   }
   std::size_t left = work.items;
@@ -93,6 +97,18 @@ TEST_CASE("small batches split as documented") {
   CHECK(yoke::plan(yoke::equal_split{}, four, {0}).counts() == counts{0, 0, 0, 0});
   CHECK(yoke::plan(yoke::fixed_weights{{1, 1, 0}}, cards({gib, gib, gib}), {32003, 128}).counts() ==
         counts{16128, 15875, 0});
+}
+
+TEST_CASE("a short last grain needs only its own room") {
+  yoke::workload work{.items = 10, .grain = 64, .bytes_per_item = mib};
+  CHECK(yoke::plan(yoke::equal_split{}, cards({mib, 54 * mib}), work).counts() == counts{0, 10});
+  CHECK(yoke::plan(given_split{{10}}, cards({54 * mib}), work).counts() == counts{10});
+  CHECK(yoke::max_items(cards({54 * mib}), work) == 54);
+  work.items = 74;
+  CHECK(yoke::plan(yoke::equal_split{}, cards({70 * mib, 10 * mib}), work).counts() ==
+        counts{64, 10});
+  CHECK_ERROR(capacity_error, "do not fit",
+              yoke::plan(yoke::equal_split{}, cards({10 * mib, 70 * mib}), work));
 }
 
 TEST_CASE("totals are exact up to 2^63") {

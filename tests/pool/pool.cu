@@ -54,6 +54,15 @@ TEST_CASE("the largest batch really fits, and a larger one takes passes") {
   CHECK_HAS(printed(pool.report()), "items fit at a time");
 }
 
+TEST_CASE("a job of less than one grain runs where a grain would not fit") {
+  yoke::device_pool pool(options(2, mib));
+  for (const bool dynamic : {false, true}) {
+    const yoke::indices items(
+        {.items = 10, .grain = 64, .bytes_per_item = 64 * kib, .dynamic = dynamic});
+    CHECK(yoke::reduce(pool, items) == 45);
+  }
+}
+
 TEST_CASE("dynamic pieces cover the job once, on the devices that the policy allows") {
   yoke::device_pool<yoke::fixed_weights> pool(options(3), {{1, 0, 2}});
   std::vector<std::atomic<int>> visits(10'007);

@@ -8,6 +8,7 @@
 #include <yoke/device/options.hpp>
 #include <yoke/plan/compilation.hpp>
 #include <yoke/plan/device_info.hpp>
+#include <yoke/plan/floating.hpp>
 
 #include <algorithm>
 #include <map>
@@ -102,10 +103,10 @@ inline void try_gpu([[maybe_unused]] device_info& gpu, [[maybe_unused]] bool is_
 }
 
 YOKE_INLINE void validate_options(const pool_options& options) {
-  if (!(options.memory_fraction > 0 && options.memory_fraction <= 1))
+  if (!is_within(options.memory_fraction, 0, 1) || options.memory_fraction == 0)
     throw invalid_argument(text({"pool_options::memory_fraction is ", options.memory_fraction,
                                  ". It must be above 0 and at most 1."}));
-  if (!(options.deadline.count() > 0))
+  if (!is_non_negative(options.deadline.count()) || options.deadline.count() == 0)
     throw invalid_argument("pool_options::deadline must be a positive time.");
 }
 

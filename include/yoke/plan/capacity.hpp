@@ -15,11 +15,23 @@ namespace detail {
 
 void validate(const workload& work);
 
+/// The items that fit on a device at one time, whatever the grain.
+std::size_t single_items_that_fit(const device_info& device, const workload& work);
+
 /// The whole grains that fit on a device at one time.
 std::size_t grains_that_fit(const device_info& device, const workload& work);
 
+/// Whether the job's last grain is short, and fits beside the whole grains that the device holds.
+inline bool holds_short_grain(const device_info& device, const workload& work) {
+  const std::size_t rest = work.items % work.grain;
+  return rest > 0 && single_items_that_fit(device, work) % work.grain >= rest;
+}
+
+/// The largest piece that fits on a device: whole grains, or else a job of less than one grain.
 inline std::size_t items_that_fit(const device_info& device, const workload& work) {
-  return std::min(saturating_product(grains_that_fit(device, work), work.grain), item_limit);
+  const std::size_t grains = grains_that_fit(device, work);
+  if (grains == 0 && work.items < work.grain && holds_short_grain(device, work)) return work.items;
+  return std::min(saturating_product(grains, work.grain), item_limit);
 }
 
 inline std::size_t bytes_needed(const workload& work, std::size_t items) {
@@ -34,7 +46,8 @@ std::vector<std::size_t> available_memory(device_span devices);
 
 } // namespace detail
 
-/// The largest batch of such items that fits on the devices in one pass; at most 2^63.
+/// The largest batch of such items that fits on the devices in one pass; at most 2^63. It is a
+/// whole number of grains, unless not even one grain fits.
 [[nodiscard]] std::size_t max_items(std::span<const device_info> devices, const workload& work);
 
 } // namespace yoke
@@ -50,10 +63,15 @@ YOKE_INLINE void validate(const workload& work) {
                                  ", past the limit of 2^63. Was a negative number converted?"}));
 }
 
-YOKE_INLINE std::size_t grains_that_fit(const device_info& device, const workload& work) {
+YOKE_INLINE std::size_t single_items_that_fit(const device_info& device, const workload& work) {
   if (device.available_memory < work.fixed_bytes) return 0;
-  if (work.bytes_per_item == 0) return ceil_div(item_limit, work.grain);
-  return (device.available_memory - work.fixed_bytes) / work.bytes_per_item / work.grain;
+  if (work.bytes_per_item == 0) return item_limit;
+  return (device.available_memory - work.fixed_bytes) / work.bytes_per_item;
+}
+
+YOKE_INLINE std::size_t grains_that_fit(const device_info& device, const workload& work) {
+  const std::size_t items = single_items_that_fit(device, work);
+  return work.bytes_per_item == 0 ? ceil_div(items, work.grain) : items / work.grain;
 }
 
 YOKE_INLINE std::vector<std::size_t> available_memory(device_span devices) {
@@ -92,10 +110,13 @@ namespace yoke {
 
 YOKE_INLINE std::size_t max_items(std::span<const device_info> devices, const workload& work) {
   detail::validate(work);
-  std::size_t most = 0;
-  for (const device_info& device : devices)
-    most = detail::saturating_sum(most, detail::items_that_fit(device, work));
-  return std::min(most, detail::item_limit);
+  std::size_t grains = 0, on_one_device = 0;
+  for (const device_info& device : devices) {
+    grains = detail::saturating_sum(grains, detail::grains_that_fit(device, work));
+    on_one_device = std::max(on_one_device, detail::single_items_that_fit(device, work));
+  }
+  return std::min(grains > 0 ? detail::saturating_product(grains, work.grain) : on_one_device,
+                  detail::item_limit);
 }
 
 } // namespace yoke

@@ -2,9 +2,9 @@
 
 #include <yoke/plan/compilation.hpp>
 #include <yoke/plan/error.hpp>
+#include <yoke/plan/floating.hpp>
 #include <yoke/plan/policy.hpp>
 
-#include <cmath>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -44,7 +44,7 @@ YOKE_INLINE fixed_weights fixed_weights::parse(std::string_view list) {
     const std::size_t end = std::min(rest.find_first_of(marks), rest.size());
     const auto value = detail::parse_number<double>(rest.substr(0, end));
     if (!value) throw refuse(end == 0 ? "is missing" : "is not a number");
-    if (!std::isfinite(*value) || *value < 0) throw refuse("is negative or not finite");
+    if (!detail::is_finite(*value) || *value < 0) throw refuse("is negative or not finite");
     parsed.values.push_back(*value);
     rest = detail::trim(rest.substr(std::min(end + 1, rest.size())));
   } while (!rest.empty());

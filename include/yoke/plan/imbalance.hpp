@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/plan/floating.hpp>
 #include <yoke/plan/policy.hpp>
 
 #include <algorithm>
@@ -24,7 +25,7 @@ inline std::vector<std::string> describe_imbalance(device_span devices) {
   const auto compare = [&](const char* what, auto value, auto gain) {
     const auto [low, high] = std::ranges::minmax_element(devices, {}, value);
     const double least = std::invoke(value, *low), ratio = least / std::invoke(value, *high);
-    if (!(least > 0 && ratio < even_enough)) return;
+    if (!is_finite(ratio) || least <= 0 || ratio >= even_enough) return;
     lines.push_back(
         text({"Imbalance in ", what, ": ",
               device_text(static_cast<std::size_t>(low - devices.begin()), *low), " has ",

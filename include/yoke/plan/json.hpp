@@ -1,8 +1,8 @@
 #pragma once
 
+#include <yoke/plan/floating.hpp>
 #include <yoke/plan/text.hpp>
 
-#include <cmath>
 #include <string>
 #include <string_view>
 
@@ -45,9 +45,7 @@ inline std::string json_string(std::string_view s) {
   return out + '"';
 }
 
-inline std::string json_number(double value) {
-  return std::isfinite(value) ? text({value}) : "null";
-}
+inline std::string json_number(double value) { return is_finite(value) ? text({value}) : "null"; }
 
 /// An array of what `to_json` makes of each value.
 template <class Range, class ToJson>

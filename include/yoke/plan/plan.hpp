@@ -2,6 +2,7 @@
 
 #include <yoke/plan/capacity.hpp>
 #include <yoke/plan/compilation.hpp>
+#include <yoke/plan/floating.hpp>
 #include <yoke/plan/policy.hpp>
 #include <yoke/plan/solver.hpp>
 
@@ -73,7 +74,7 @@ YOKE_INLINE std::vector<lane> lanes_of(const std::vector<double>& weights, devic
   require_one_each("weights", weights.size(), devices);
   double largest = 0;
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    if (!std::isfinite(weights[i]) || weights[i] < 0)
+    if (!is_finite(weights[i]) || weights[i] < 0)
       throw invalid_argument(
           text({"weight ", i, " is ", weights[i], ". Weights must be finite and not negative."}));
     largest = std::max(largest, weights[i]);
@@ -94,12 +95,12 @@ YOKE_INLINE std::vector<lane> lanes_of(const std::vector<cost>& costs, device_sp
   std::vector<lane> lanes;
   lanes.reserve(costs.size());
   for (const auto [fixed, per_item] : costs) {
-    if (!(fixed >= 0) || !(per_item >= 0))
+    if (!is_non_negative(fixed) || !is_non_negative(per_item))
       throw invalid_argument(text({"cost ", lanes.size(), " is {", fixed, ", ", per_item,
                                    "}. Costs must be numbers and not negative."}));
     lanes.push_back({.fixed = fixed,
                      .step = per_item * static_cast<double>(grain),
-                     .cap = std::isfinite(fixed + per_item) ? 1U : 0U});
+                     .cap = is_finite(fixed + per_item) ? 1U : 0U});
   }
   if (std::ranges::none_of(lanes, &lane::cap))
     throw invalid_argument("every cost is infinite. At least one must be finite.");
@@ -110,12 +111,22 @@ YOKE_INLINE partition split_over(std::vector<lane> lanes, device_span devices,
                                  const workload& work) {
   const std::size_t grains = ceil_div(work.items, work.grain);
   std::size_t room = 0;
+  const std::size_t none = lanes.size();
+  std::size_t takes_rest = none; // A device that has room for a short last grain too.
   for (std::size_t i = 0; i < lanes.size(); ++i) {
-    const std::size_t fit = lanes[i].cap * grains_that_fit(devices[i], work);
+    const bool may_work = lanes[i].cap > 0;
+    const std::size_t fit = may_work ? grains_that_fit(devices[i], work) : 0;
     lanes[i].cap = takes_pieces(work) && fit > 0 ? grains : std::min(fit, grains);
     room = saturating_sum(room, lanes[i].cap);
+    if (fit > 0) takes_rest = none; // Only the last device that has items may take it.
+    const auto end_on = [&](std::size_t d) { return lanes[d].finish<double>(lanes[d].cap + 1); };
+    if (may_work && holds_short_grain(devices[i], work) &&
+        (takes_rest == none || end_on(i) < end_on(takes_rest)))
+      takes_rest = i;
   }
-  if (room < grains) {
+  if (room + 1 == grains && takes_rest != none) {
+    ++lanes[takes_rest].cap;
+  } else if (room < grains) {
     std::vector<std::size_t> held;
     for (const lane& l : lanes)
       held.push_back(l.cap * work.grain);
@@ -139,8 +150,8 @@ YOKE_INLINE partition checked_split(partition p, device_span devices, const work
     if (cut % work.grain != 0 && cut != work.items)
       throw invalid_argument(text({"the policy's split ", partition_text(p), " cuts at item ", cut,
                                    ", which is no multiple of the grain, ", work.grain, "."}));
-    const std::size_t fit = items_that_fit(devices[i], work);
-    if (count > fit && !(takes_pieces(work) && fit > 0))
+    const std::size_t fit = single_items_that_fit(devices[i], work);
+    if (count > fit && !(takes_pieces(work) && fit >= work.grain))
       throw capacity_error(
           text({"the policy's split gives ", count, " items to ", device_text(i, devices[i]),
                 ", which holds ", fit, ". Give it fewer, or set workload::multi_pass."}),

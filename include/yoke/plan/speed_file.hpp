@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/plan/error.hpp>
+#include <yoke/plan/floating.hpp>
 #include <yoke/plan/speed_curve.hpp>
 #include <yoke/plan/text.hpp>
 
@@ -70,10 +71,9 @@ inline bool parse_speed_row(const std::vector<std::string_view>& words, speed_ta
   speed_point point;
   point.items = parse_number<double>(words[3]).value_or(0);
   point.seconds = parse_number<double>(words[4]).value_or(0);
-  point.fixed = parse_number<double>(words[5]).value_or(NAN);
-  const auto within = [](double x, double low, double high) { return x >= low && x <= high; };
-  if (!name || !device || !within(size, 1, 64) || !within(point.items, 1, 1e19) ||
-      !within(point.seconds, 1e-12, 1e12) || !within(point.fixed, -1, 1e12))
+  point.fixed = parse_number<double>(words[5]).value_or(-2);
+  if (!name || !device || !is_within(size, 1, 64) || !is_within(point.items, 1, 1e19) ||
+      !is_within(point.seconds, 1e-12, 1e12) || !is_within(point.fixed, -1, 1e12))
     return false;
   return table[*name].devices[lower(*device)].points.emplace(size, point).second;
 }

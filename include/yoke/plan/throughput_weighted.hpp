@@ -2,6 +2,7 @@
 
 #include <yoke/plan/compilation.hpp>
 #include <yoke/plan/error.hpp>
+#include <yoke/plan/floating.hpp>
 #include <yoke/plan/policy.hpp>
 #include <yoke/plan/speed_curve.hpp>
 
@@ -69,7 +70,7 @@ inline std::vector<double> prior_speeds(device_span devices, const workload& wor
     std::vector<double> speeds;
     for (const device_info& d : devices) {
       const double speed = d.*attribute > 0 ? d.*attribute : d.threads * per_cpu_thread;
-      if (!(speed > 0 && std::isfinite(speed))) return std::vector<double>{};
+      if (!(speed > 0 && is_finite(speed))) return std::vector<double>{};
       speeds.push_back(speed);
     }
     return speeds;
@@ -125,7 +126,7 @@ YOKE_INLINE void throughput_weighted::observe(std::span<const device_info> devic
                                               const workload& work,
                                               std::span<const timing> timings) {
   for (const timing& t : timings)
-    if (t.device >= devices.size() || !(t.seconds >= 0 && std::isfinite(t.seconds)))
+    if (t.device >= devices.size() || !detail::is_finite(t.seconds) || t.seconds < 0)
       throw invalid_argument(detail::text({"a timing of ", t.seconds, " s for device ", t.device,
                                            " of ", devices.size(), " cannot be used."}));
   if (work.items == 0) return;
