@@ -12,6 +12,7 @@ void all_gather(pool_base& pool, const X& x, G&& g) {
   detail::collective_call call(pool);
   const detail::shards &pieces = call.own(x), &copies = call.own(g);
   detail::require_one_length("all_gather", x.size(), g.size());
+  detail::check_overlap("all_gather", {copies, true}, pieces);
   for (std::size_t d = 0; d < pool.size(); ++d)
     call.add_copy({d, pieces.at(d)},
                   detail::collective_call::every_copy(copies, pieces.cut.offset(d)),

@@ -9,13 +9,19 @@ namespace yoke::detail::inline YOKE_ABI {
 template <class Op, class... Buffers>
 void all_reduce_each(pool_base& pool, Op op, const partition* used, Buffers&... buffers) {
   collective_call call(pool, used);
-  std::vector<const std::byte*> seen;
+  std::vector<const shards*> seen;
   const auto add = [&]<class T>(const shards& g, std::type_identity<T>) {
-    if (std::ranges::count(seen, g.at(0)) == 0)
-      call.add_reduction<T>(g, 0, g.cut.counts()[0], collective_call::every_copy(g), op);
-    seen.push_back(g.at(0));
+    for (const shards* earlier : seen) {
+      if (earlier->data == g.data && earlier->cut == g.cut && earlier->element_bytes == sizeof(T))
+        return; // A buffer that is named twice is reduced once.
+      if (overlap_of({g, true}, {*earlier, true}) != overlap::none)
+        throw invalid_argument(
+            "all_reduce was given buffers that overlap. Pass each element once.");
+    }
+    call.add_reduction<T>(g, 0, g.cut.counts()[0], collective_call::every_copy(g), op);
+    seen.push_back(&g);
   };
-  (add(call.own(buffers), std::type_identity<copy_value_t<Buffers>>{}), ...);
+  (add(call.written("all_reduce", buffers), std::type_identity<copy_value_t<Buffers>>{}), ...);
   call.run("all_reduce");
 }
 

@@ -8,7 +8,7 @@ namespace yoke::inline YOKE_ABI {
 template <detail::writable_copies G>
 void broadcast(pool_base& pool, G&& g, std::size_t root = 0) {
   detail::collective_call call(pool);
-  const detail::shards& data = call.own(g);
+  const detail::shards& data = call.written("broadcast", g);
   detail::require_device(root, pool.size());
   call.add_copy({root, data.at(root)}, detail::collective_call::every_copy(data),
                 g.size() * data.element_bytes);

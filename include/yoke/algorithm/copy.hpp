@@ -10,7 +10,8 @@ namespace yoke::inline YOKE_ABI {
 /// Copies between the host and the devices, either way, or between vectors of any two partitions.
 /// Elements of another type are converted, and then vectors must line up.
 template <detail::input_range In, detail::output_range Out>
-  requires std::convertible_to<detail::value_t<In>, detail::value_t<Out>>
+  requires std::convertible_to<detail::value_t<In>, detail::value_t<Out>> ||
+           (detail::is_number<detail::value_t<In>> && detail::is_number<detail::value_t<Out>>)
 void copy(pool_base& pool, const In& in, Out&& out) {
   using namespace detail;
   if constexpr (!std::is_same_v<value_t<In>, value_t<Out>> || !stored_range<In> ||
@@ -23,6 +24,7 @@ void copy(pool_base& pool, const In& in, Out&& out) {
     require_one_length("copy", from.size, to.size);
     for (const shards* side : {from.resident, to.resident})
       if (side != nullptr) side->require_pool(devices);
+    check_overlap("copy", to.extent(), from.extent());
     if constexpr (!sharded_range<In>) {
       to.resident->upload(from.host, false);
     } else if constexpr (!sharded_range<Out>) {

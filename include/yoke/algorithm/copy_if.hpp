@@ -4,22 +4,25 @@
 
 namespace yoke::detail::inline YOKE_ABI {
 
-/// The number that it keeps goes to `count`, on the host.
+/// Returns the number of elements that it kept.
 template <class T, class In, class Predicate>
-void copy_chunk_if(chunk& c, In in, Predicate pred, T* out, std::size_t* count) {
+std::size_t copy_chunk_if(chunk& c, In in, Predicate pred, T* out,
+                          [[maybe_unused]] std::size_t most = max_chunk_items) {
 #if YOKE_GPU_KERNELS
-  if (c.d.is_gpu()) {
-    std::size_t* const kept = c.s.scratch<std::size_t>(1).data();
-    cub_call(c.s, [&](void* storage, std::size_t& bytes) {
-      return cub::DeviceSelect::If(storage, bytes, in, out, kept, static_cast<std::int64_t>(c.size),
-                                   pred, c.s.stream());
-    });
-    return fetch(c.d, count, kept);
-  }
+  if (c.d.is_gpu())
+    return select_on_gpu(
+        c, out,
+        [&](void* storage, std::size_t& bytes, std::int64_t first, std::int64_t n, T* to,
+            std::size_t* kept) {
+          return cub::DeviceSelect::If(storage, bytes, in + first, to, kept, n, pred, c.s.stream());
+        },
+        most);
 #endif
 #if YOKE_HAS_CPU
-  *count = select_on_cpu(
+  return select_on_cpu(
       in, c.size, [=](std::size_t i) { return pred(in[static_cast<std::ptrdiff_t>(i)]); }, out);
+#else
+  return 0;
 #endif
 }
 
@@ -65,7 +68,7 @@ template <detail::input_range In, detail::functor<bool, const detail::value_t<In
   items.waits = true;
   items.longest_chunk = item_limit;
   items.run([&](chunk& c) {
-    copy_chunk_if(c, source.at(c), test, result.on(c.d.index), &counts[c.d.index]);
+    counts[c.d.index] = copy_chunk_if(c, source.at(c), test, result.on(c.d.index));
   });
   return result.finish(counts);
 }

@@ -23,16 +23,21 @@ struct candidate_at {
   }
 };
 
-/// Ties go to the lower index, which makes it commute.
-template <class Less, bool Largest>
+/// Ties go to a number before a NaN, and then to the lower index, which makes it commute. Under
+/// `<` a NaN ties with everything; `IsPlain` says that this holds without asking the comparator.
+template <class Less, bool Largest, bool IsPlain>
 struct better {
   Less less;
   template <class T, class Index>
   __host__ __device__ candidate<T, Index> operator()(const candidate<T, Index>& a,
                                                      const candidate<T, Index>& b) const {
     const auto &low = Largest ? a : b, &high = Largest ? b : a;
+    const bool a_is_nan = is_nan(a.value), b_is_nan = is_nan(b.value);
+    const bool b_wins_tie = a_is_nan != b_is_nan ? a_is_nan : b.index < a.index;
     const bool is_b =
-        less(low.value, high.value) || (b.index < a.index && !less(high.value, low.value));
+        IsPlain && (a_is_nan || b_is_nan)
+            ? b_wins_tie
+            : less(low.value, high.value) || (b_wins_tie && !less(high.value, low.value));
     return is_b ? b : a;
   }
 };
@@ -41,7 +46,9 @@ template <bool Largest, class In, class Less>
 std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   using T = value_t<In>;
   using local = candidate<T, std::uint32_t>;
-  const better<callable<bool, portable_t<Less>>, Largest> choose{returning<bool>(less)};
+  constexpr bool is_plain =
+      is_standard<Less, ::cuda::std::less, T> || is_standard<Less, ::cuda::std::greater, T>;
+  const better<callable<bool, portable_t<Less>>, Largest, is_plain> choose{returning<bool>(less)};
   auto source = reading(in);
   sweep items(pool, model_name<void(T, Less)>(Largest ? "max_element" : "min_element"), {&source});
   std::optional<local> no_init;
@@ -61,13 +68,13 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
 
 namespace yoke::inline YOKE_ABI {
 
-/// The index of the first smallest element; 0 if there is none.
+/// The index of the first smallest element, ignoring NaN; 0 if there is none.
 template <detail::input_range In, detail::comparator<In> Less = ::cuda::std::less<>>
 [[nodiscard]] std::size_t min_element(pool_base& pool, const In& in, Less less = {}) {
   return detail::extreme_element<false>(pool, in, less);
 }
 
-/// The index of the first largest element; 0 if there is none.
+/// The index of the first largest element, ignoring NaN; 0 if there is none.
 template <detail::input_range In, detail::comparator<In> Less = ::cuda::std::less<>>
 [[nodiscard]] std::size_t max_element(pool_base& pool, const In& in, Less less = {}) {
   return detail::extreme_element<true>(pool, in, less);

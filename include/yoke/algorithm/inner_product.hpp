@@ -4,6 +4,23 @@
 
 namespace yoke::detail::inline YOKE_ABI {
 
+/// A product in which 16-bit floats are multiplied as floats.
+struct widening_product {
+  template <class A, class B>
+  __host__ __device__ auto operator()(const A& a, const B& b) const {
+    return convert<widened_t<A>>(a) * convert<widened_t<B>>(b);
+  }
+};
+
+template <class A, class B, class Multiply>
+auto product_for([[maybe_unused]] Multiply multiply) {
+  if constexpr ((is_half<A> || is_half<B>) && is_standard<Multiply, ::cuda::std::multiplies, A>) {
+    return widening_product{};
+  } else {
+    return multiply;
+  }
+}
+
 template <class T, class In1, class In2, class F>
 struct product_at {
   In1 a;
@@ -30,14 +47,13 @@ template <detail::input_range In1, detail::input_range In2, detail::element T,
   auto right = reading(b);
   sweep items(pool, model_name<void(value_t<In1>, value_t<In2>, T, Add, Multiply)>("inner_product"),
               {&left, &right});
-  return reduce_sweep<T>(
-             items, init, add,
-             [&](chunk& c) {
-               using product = product_at<T, decltype(left.at(c)), decltype(right.at(c)),
-                                          callable<T, portable_t<Multiply>>>;
-               return tabulated(product{left.at(c), right.at(c), returning<T>(multiply)});
-             })
-      .value_or(init);
+  using A = accumulator_t<T, Add>;
+  const auto times = returning<A>(product_for<value_t<In1>, value_t<In2>>(multiply));
+  return T(*reduce_sweep<A>(items, A(init), accumulating<T>(add), [&](chunk& c) {
+    using product = product_at<A, decltype(left.at(c)), decltype(right.at(c)),
+                               std::remove_const_t<decltype(times)>>;
+    return tabulated(product{left.at(c), right.at(c), times});
+  }));
 }
 
 } // namespace yoke::inline YOKE_ABI

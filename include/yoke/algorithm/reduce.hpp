@@ -9,7 +9,7 @@ namespace yoke::inline YOKE_ABI {
 template <detail::input_range In, detail::element T = detail::value_t<In>,
           detail::functor<T, T, T> Op = ::cuda::std::plus<>>
 [[nodiscard]] T reduce(pool_base& pool, const In& in, T init = {}, Op op = {}) {
-  return detail::reduce_range<T>(pool, "reduce", in, detail::unchanged{}, init, op).value_or(init);
+  return T(*detail::reduce_range<T>(pool, "reduce", in, detail::unchanged{}, init, op));
 }
 
 } // namespace yoke::inline YOKE_ABI

@@ -2,8 +2,6 @@
 
 #include <yoke/algorithm/detail/compaction.hpp>
 
-#include <thrust/reduce.h>
-
 #include <utility>
 
 namespace yoke::detail::inline YOKE_ABI {
@@ -19,44 +17,63 @@ struct shard_ends {
 };
 
 /// A run that crosses borders ends up on the last device that it touches.
-template <class Equal, class Op>
+template <class A, class Equal, class Op>
 struct join_runs {
   Equal equal;
   Op op;
   template <class Ends>
   __host__ __device__ void operator()(Ends* shards, std::size_t count) const {
     Ends* earlier = nullptr;
+    A open_sum{}; // Of the last run so far, not yet rounded.
     for (Ends* s = shards; s != shards + count; ++s) {
       if (s->runs == 0) continue;
       s->continues = earlier != nullptr && equal(earlier->last_key, s->first_key);
       if (s->continues) {
         s->first_run_key = earlier->last_run_key;
-        s->first_sum = op(earlier->last_sum, s->first_sum);
-        if (s->runs == 1) {
-          s->last_run_key = s->first_run_key;
-          s->last_sum = s->first_sum;
-        }
+        open_sum = op(open_sum, static_cast<A>(s->first_sum));
+        s->first_sum = open_sum;
+        if (s->runs == 1) s->last_run_key = s->first_run_key;
         --earlier->runs;
       }
+      if (!s->continues || s->runs > 1) open_sum = s->last_sum;
       earlier = s;
     }
   }
 };
 
-template <class K, class V, class Values, class Equal, class Op>
+template <class A, class K, class V, class Values, class Equal, class Op>
 void reduce_shard_by_key(chunk& c, const K* keys, Values values, K* run_keys, V* sums, Equal equal,
                          Op op, shard_ends<K, V>& ends) {
-  c.s.visit([&](auto policy) {
-    const K* const end = thrust::reduce_by_key(policy, keys, keys + c.size, values, run_keys, sums,
-                                               returning<bool>(equal), returning<V>(op))
-                             .first;
-    ends.runs = static_cast<std::size_t>(end - run_keys);
-  });
-  // On a GPU Thrust may give a run's last key, which shows when equal keys can differ.
-  if constexpr (!std::is_integral_v<K> || !is_standard<Equal, ::cuda::std::equal_to, K>)
-    if (c.d.is_gpu())
-      select_run_starts<K, callable<bool, portable_t<Equal>>>(c, {keys, {}, returning<bool>(equal)},
-                                                              run_keys, &ends.runs);
+  const auto same = returning<bool>(equal);
+#if YOKE_GPU_KERNELS
+  if (c.d.is_gpu()) { // Thrust's own reduce_by_key finds too many runs if a key is NaN.
+    std::size_t* const runs = c.s.scratch<std::size_t>(1).data();
+    const auto reduce = [&](auto n) {
+      cub_call(c.s, [&](void* storage, std::size_t& bytes) {
+        using dispatch =
+            cub::DispatchReduceByKey<const K*, K*, Values, V*, std::size_t*,
+                                     std::remove_const_t<decltype(same)>, Op, decltype(n), A>;
+        return dispatch::Dispatch(storage, bytes, keys, run_keys, values, sums, runs, same, op, n,
+                                  c.s.stream());
+      });
+    };
+    c.size <= max_chunk_items ? reduce(chunk_count(c.size)) : reduce(wide_count(c.size));
+    fetch(c.d, &ends.runs, runs);
+    c.d.link.flush();
+    // CUB may give a run's last key, which shows when equal keys can differ.
+    if constexpr (!std::is_integral_v<K> || !is_standard<Equal, ::cuda::std::equal_to, K>)
+      select_run_starts<K, callable<bool, portable_t<Equal>>>(c, {keys, {}, same}, run_keys);
+  }
+#endif
+#if YOKE_HAS_CPU
+  for (std::size_t i = 0; !c.d.is_gpu() && i < c.size; ++ends.runs) {
+    run_keys[ends.runs] = keys[i];
+    A sum = values[static_cast<std::ptrdiff_t>(i)];
+    while (++i < c.size && same(keys[i - 1], keys[i]))
+      sum = op(sum, values[static_cast<std::ptrdiff_t>(i)]);
+    sums[ends.runs] = sum;
+  }
+#endif
   fetch(c.d, &ends.first_key, keys);
   fetch(c.d, &ends.last_key, keys + c.size - 1);
   fetch(c.d, &ends.last_run_key, run_keys + ends.runs - 1);
@@ -80,6 +97,8 @@ reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equ
   using namespace detail;
   using K = value_t<Keys>;
   using V = value_t<Values>;
+  using A = accumulator_t<V, Op>;
+  auto combine = returning<A>(accumulating<V>(op));
   require_one_length("reduce_by_key", std::size(keys), std::size(values));
   const auto& resident_keys = made_resident(pool, keys, values);
   const auto& resident_values = made_resident(pool, values, resident_keys);
@@ -98,14 +117,14 @@ reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equ
   items.longest_chunk = item_limit;
   items.run([&](chunk& c) {
     const std::size_t d = c.d.index;
-    reduce_shard_by_key(c, key_source.at(c), value_source.at(c), run_keys.on(d), sums.on(d), equal,
-                        op, ends[d]);
+    reduce_shard_by_key<A>(c, key_source.at(c), mapped<A>(value_source.at(c), unchanged{}),
+                           run_keys.on(d), sums.on(d), equal, combine, ends[d]);
   });
   const auto largest = std::ranges::max_element(split.counts());
   if (*largest < split.total()) {
     on_one_thread(items.pool(), static_cast<std::size_t>(largest - split.counts().begin()), ends,
-                  join_runs<callable<bool, portable_t<Equal>>, callable<V, portable_t<Op>>>{
-                      returning<bool>(equal), returning<V>(op)});
+                  join_runs<A, callable<bool, portable_t<Equal>>, decltype(combine)>{
+                      returning<bool>(equal), combine});
     items.pool().on_devices(
         "reduce_by_key: borders", split,
         [&](shard& s) {

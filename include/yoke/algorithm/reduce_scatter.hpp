@@ -12,25 +12,46 @@ namespace yoke::detail::inline YOKE_ABI {
 template <class T, class Op>
 void scatter_reduction(collective_call& call, const shards& copies, const shards& pieces, Op op) {
   require_one_length("reduce_scatter", copies.cut.counts()[0], pieces.cut.total());
+  check_overlap("reduce_scatter", pieces, {copies, true});
   for (std::size_t d = 0; d < pieces.data.size(); ++d)
     call.add_reduction<T>(copies, pieces.cut.offset(d), pieces.cut.counts()[d], {{d, pieces.at(d)}},
                           op);
   call.run("reduce_scatter");
 }
 
+/// Reduces a window at a time, into the memory that each device keeps back for temporaries.
 template <class G, class Op>
 void reduce_to_memory(pool_base& pool, const G& g, Op op, const partition* used, void* result) {
-  collective_call call(pool, used);
-  const shards& copies = call.own(g);
+  using T = copy_value_t<G>;
+  collective_call whole(pool, used);
+  const shards& copies = whole.own(g);
   if (pool.size() == 1 && (used == nullptr || used->total() > 0))
     return copies.download(result, copies.cut, memory_kind::pageable);
-  workload elements;
-  elements.items = g.size();
-  elements.streamed = true; // So that a card on a slow link downloads little.
-  const storage pieces(copies.owner, plan(throughput_weighted{}, copies.owner->infos(), elements),
-                       copies.element_bytes, "reducing to the host");
-  scatter_reduction<copy_value_t<G>>(call, copies, pieces, op);
-  pieces.download(result, pieces.cut, memory_kind::pageable);
+  core& owner = *copies.owner;
+  const device_span devices = owner.infos();
+  std::size_t most = g.size();
+  for (const std::size_t d : owner.devices.everyone())
+    most = std::min(most,
+                    std::max<std::size_t>(owner.devices[d].mem.staging_bytes() / 4 / sizeof(T), 1));
+  workload window;
+  window.streamed = true; // So that a card on a slow link downloads little.
+  std::vector<buffer> rooms(devices.size());
+  shards pieces{copies.owner, {}, sizeof(T), std::vector<std::byte*>(devices.size())};
+  owner.devices.on(owner.devices.everyone(), [&](device& d) {
+    std::size_t slack = 0;
+    rooms[d.index] = d.mem.scratch(most * sizeof(T), slack);
+    pieces.data[d.index] = rooms[d.index].get();
+  });
+  for (std::size_t first = 0; first < g.size(); first += most) {
+    window.items = std::min(most, g.size() - first);
+    pieces.cut = plan(throughput_weighted{}, devices, window);
+    collective_call call(pool, used);
+    for (std::size_t d = 0; d < devices.size(); ++d)
+      call.add_reduction<T>(copies, first + pieces.cut.offset(d), pieces.cut.counts()[d],
+                            {{d, pieces.at(d)}}, op);
+    call.run("reduce_to_host");
+    pieces.download(static_cast<T*>(result) + first, pieces.cut, memory_kind::pageable);
+  }
 }
 
 } // namespace yoke::detail::inline YOKE_ABI
@@ -52,7 +73,7 @@ template <detail::writable_copies G, detail::combines<G> Op>
 void reduce(pool_base& pool, G&& g, Op op, std::size_t root,
             const std::optional<partition>& used = {}) {
   detail::collective_call call(pool, used ? &*used : nullptr);
-  const detail::shards& copies = call.own(g);
+  const detail::shards& copies = call.written("reduce", g);
   detail::require_device(root, pool.size());
   call.add_reduction<detail::copy_value_t<G>>(copies, 0, g.size(), {{root, copies.at(root)}}, op);
   call.run("reduce");

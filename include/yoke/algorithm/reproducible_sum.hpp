@@ -49,15 +49,14 @@ exact_sum<value_t<In>> sum_exactly(pool_base& pool, const In& in) {
 }
 
 template <class R>
-concept real_range =
-    stored_range<R> && (std::is_same_v<value_t<R>, float> || std::is_same_v<value_t<R>, double>);
+concept real_range = stored_range<R> && is_floating<value_t<R>> && sizeof(value_t<R>) <= 8;
 
 } // namespace yoke::detail::inline YOKE_ABI
 
 namespace yoke::inline YOKE_ABI {
 
-/// The exact sum of floats or doubles, rounded once to nearest. So it has the same bits for every
-/// split, device count and backend. NaN, or infinities of both signs, give the one quiet NaN.
+/// The exact sum of floating-point numbers, rounded once to nearest. So it has the same bits for
+/// every split, device count and backend. NaN, or infinities of both signs, give the one quiet NaN.
 template <detail::real_range In>
 [[nodiscard]] detail::value_t<In> reproducible_sum(pool_base& pool, const In& in) {
   return detail::sum_exactly(pool, in).rounded();

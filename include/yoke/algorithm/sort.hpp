@@ -43,7 +43,7 @@ public:
       });
       if (is_spread) exchange_and_merge();
     } catch (const error&) {
-      come_home(); // Whatever went wrong, no element is lost.
+      come_home(); // Under a strict weak order, no element is lost whatever went wrong.
       throw;
     }
     come_home();
@@ -103,7 +103,9 @@ namespace yoke::inline YOKE_ABI {
 
 /// Sorts in place, stably, and keeps the partition. It needs room for a second copy.
 ///
-/// Numbers under std::less or std::greater get a radix sort, and anything else a merge sort.
+/// Numbers under std::less or std::greater get a radix sort, and anything else a merge sort. Any
+/// other comparator must be a strict weak order, or elements may be lost. `a < b` is none if a key
+/// is NaN.
 template <detail::sortable Keys, detail::comparator<Keys> Less = ::cuda::std::less<>>
 void sort(pool_base& pool, Keys&& keys, Less less = {}) {
   using K = detail::value_t<Keys>;
@@ -124,7 +126,7 @@ void stable_sort_by_key(pool_base& pool, Keys&& keys, Values&& values, Less less
   auto order = detail::order_for<K>(less);
   detail::sweep items(pool, detail::model_name<void(K, V, Less)>("stable_sort_by_key"),
                       {&key_column, &value_column});
-  if (items.size() > 0 && key_column.resident->data == value_column.resident->data)
+  if (detail::overlap_of(key_column.extent(), value_column.extent()) != detail::overlap::none)
     throw invalid_argument(
         "stable_sort_by_key was given one vector as keys and values. Use yoke::sort.");
   detail::sorter<K, V, decltype(order)>(items, key_column, value_column, order).run();

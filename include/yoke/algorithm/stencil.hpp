@@ -8,10 +8,10 @@ template <class T, class U, class F>
 struct stencil_at {
   const T* in;
   U* out;
-  std::size_t first;
+  std::size_t first, width;
   F f;
   __host__ __device__ void operator()(std::size_t i) const {
-    out[i] = f(neighbours<T>(in + i, first + i));
+    out[i] = f(neighbours<T>(in + i, first + i, width));
   }
 };
 
@@ -19,8 +19,9 @@ struct stencil_at {
 
 namespace yoke::inline YOKE_ABI {
 
-/// out[i] = f(the neighbours of in[i]), which reach `width` elements to each side. For a grid
-/// stored by rows, the width is a row's length. `out` must be another vector, and line up.
+/// out[i] = f(the neighbours of in[i]). `f` may read at most `width` elements to each side, which a
+/// debug build asserts. For a grid stored by rows, that is a row's length for five points, and one
+/// more for nine. `out` must be another vector, and line up.
 ///
 /// The halos travel while the interior of each shard is computed.
 template <detail::sharded_range In, detail::output_range Out,
@@ -35,7 +36,7 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
   auto target = writing(out);
   sweep items(pool, model_name<void(T, U, F)>("stencil"), {&source, &target});
   if (items.size() == 0) return;
-  if (source.resident->data == target.resident->data)
+  if (overlap_of(source.extent(), target.extent()) != overlap::none)
     throw invalid_argument(
         "a stencil cannot work in place. Write to a second vector, and swap the two.");
 
@@ -45,7 +46,8 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
     items.run([&](chunk& c) {
       if (c.size > 2 * width)
         launch(c.d, c.size - 2 * width,
-               step{source.at(c) + width, target.at(c) + width, c.first + width, returning<U>(f)});
+               step{source.at(c) + width, target.at(c) + width, c.first + width, width,
+                    returning<U>(f)});
     });
   });
   items.pool().on_devices(
@@ -56,7 +58,7 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
           U* const to = reinterpret_cast<U*>(
               target.resident->at(d.index, strip.first - target.resident->cut.offset(d.index)));
           launch(d, strip.count,
-                 step{borders.complete<T>(d, strip), to, strip.first, returning<U>(f)});
+                 step{borders.complete<T>(d, strip), to, strip.first, width, returning<U>(f)});
         }
       },
       false);

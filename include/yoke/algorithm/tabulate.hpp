@@ -32,7 +32,8 @@ template <class T>
 struct progression {
   T init, step;
   __host__ __device__ T operator()(std::size_t i) const {
-    return static_cast<T>(init + step * static_cast<T>(i));
+    using W = widened_t<T>;
+    return static_cast<T>(static_cast<W>(init) + static_cast<W>(step) * static_cast<W>(i));
   }
 };
 

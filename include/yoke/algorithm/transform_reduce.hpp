@@ -8,7 +8,7 @@ namespace yoke::inline YOKE_ABI {
 template <detail::input_range In, detail::element T,
           detail::functor<T, const detail::value_t<In>&> F, detail::functor<T, T, T> Op>
 [[nodiscard]] T transform_reduce(pool_base& pool, const In& in, F f, T init, Op op) {
-  return detail::reduce_range<T>(pool, "transform_reduce", in, f, init, op).value_or(init);
+  return T(*detail::reduce_range<T>(pool, "transform_reduce", in, f, init, op));
 }
 
 } // namespace yoke::inline YOKE_ABI

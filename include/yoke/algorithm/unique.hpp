@@ -31,8 +31,8 @@ template <detail::stored_range In, detail::comparator<In> Equal = ::cuda::std::e
   items.prepares = false;
   items.run([&](chunk& c) {
     const std::size_t d = c.d.index;
-    select_run_starts<T, callable<bool, portable_t<Equal>>>(
-        c, {source.at(c), before[d], returning<bool>(equal)}, result.on(d), &counts[d]);
+    counts[d] = select_run_starts<T, callable<bool, portable_t<Equal>>>(
+        c, {source.at(c), before[d], returning<bool>(equal)}, result.on(d));
   });
   return result.finish(counts);
 }

@@ -30,21 +30,22 @@ void on_own_part(team& t, const char* label, In& in, Part part) {
 
 template <class T, class In, class F, class Op>
 T reduce_over(team& t, const char* label, const In& in, F f, T init, Op op) {
-  seed<T> own{};
+  using A = accumulator_t<T, Op>;
+  seed<A> own{};
   on_own_part<void(F, T, Op)>(t, label, in, [&](const auto& range) {
-    if (const std::optional<T> sum = reduce_range<T>(t.pool, label, range, f, {}, op))
+    if (const std::optional<A> sum = reduce_range<T>(t.pool, label, range, f, {}, op))
       own = {*sum, true};
   });
-  t.ranks.agree(text({label, " to ", sizeof(T), " bytes"}));
-  std::vector<partial<T>> parts{{0, init}};
-  for (const seed<T>& sum : t.ranks.world.gather(own))
+  t.ranks.agree(text({label, " to ", type_text<T>(), " by ", operator_name(portable(op))}));
+  std::vector<partial<A>> parts{{0, A(init)}};
+  for (const seed<A>& sum : t.ranks.world.gather(own))
     if (sum.is_present) parts.push_back({0, sum.value});
   t.ranks.together(label, [&] { // On one rank, since unlike devices may round differently.
     const auto turn = core_of(t.pool).turn();
-    if (t.ranks.world.rank() == 0) accumulate(core_of(t.pool), 0, parts, op);
+    if (t.ranks.world.rank() == 0) accumulate(core_of(t.pool), 0, parts, accumulating<T>(op));
   });
   t.ranks.world.broadcast(std::as_writable_bytes(std::span(&parts.back().value, 1)), 0);
-  return parts.back().value;
+  return T(parts.back().value);
 }
 
 } // namespace yoke::detail::inline YOKE_ABI
@@ -76,7 +77,7 @@ template <detail::real_range In>
 [[nodiscard]] detail::value_t<In> reproducible_sum(cluster& all, const In& in) {
   detail::team& t = detail::access::inside(all);
   detail::exact_sum<detail::value_t<In>> own{}, total{};
-  t.ranks.together(detail::text({"reproducible_sum to ", sizeof(detail::value_t<In>), " bytes"}),
+  t.ranks.together("reproducible_sum to " + detail::type_text<detail::value_t<In>>(),
                    [&] { own = detail::sum_exactly(t.pool, in); });
   MPI_Allreduce(MPI_IN_PLACE, own.limbs.data(), static_cast<int>(own.limbs.size()), MPI_UINT64_T,
                 MPI_SUM, t.ranks.world.get());

@@ -75,6 +75,21 @@ private:
   }
 };
 
+template <class From, class To>
+struct convert_element {
+  const From* from;
+  To* to;
+  __host__ __device__ void operator()(std::size_t i) const { to[i] = convert<To>(from[i]); }
+};
+
+template <class From, class To>
+void convert_copies(pool_base& pool, const From& from, To& to) {
+  pool.each_device([&](shard& s) {
+    s.for_each(from.size(), convert_element<copy_value_t<From>, copy_value_t<To>>{from.on(s).data(),
+                                                                                  to.on(s).data()});
+  });
+}
+
 /// Writes `bytes` to every copy of `g` on this rank, and agrees that all ranks could.
 template <class G>
 void finish_copies(team& t, const std::string& call, G& g, const std::vector<std::byte>& bytes) {
@@ -95,9 +110,21 @@ void all_reduce(cluster& all, G&& g, Op op, const std::optional<partition>& used
   using namespace detail;
   using T = copy_value_t<G>;
   team& t = access::inside(all);
-  const std::string call = text({"all_reduce of ", g.size(), " elements of ", sizeof(T), " bytes",
-                                 used && used->total() == 0 ? " from no device" : ""});
+  const std::string call =
+      text({"all_reduce of ", g.size(), " elements of ", type_text<T>(), " by ",
+            operator_name(portable(op)), used && used->total() == 0 ? " from no device" : ""});
   const bool stays_local = all.ranks() == 1 || (used && used->total() == 0);
+  if constexpr (is_widened<T, Op>) {
+    if (!stays_local) { // Each stage would round again, so all of them work on floats.
+      std::optional<replicated<float>> wide;
+      t.ranks.together(call, [&] { convert_copies(t.pool, g, wide.emplace(t.pool, g.size())); });
+      all_reduce(all, *wide, accumulating<T>(op), used);
+      return t.ranks.together(call, [&] {
+        convert_copies(t.pool, *wide, g);
+        t.pool.wait();
+      });
+    }
+  }
   std::vector<std::byte> bytes;
   bool gives = false;
   t.ranks.together(call, [&] {

@@ -1,8 +1,9 @@
 // Makes users' functors safe to hand to CUB and Thrust.
 #pragma once
 
-#include <yoke/device/backend.hpp>
+#include <yoke/device/numbers.hpp>
 
+#include <cuda/functional>
 #include <cuda/std/functional>
 
 #include <concepts>
@@ -11,18 +12,54 @@
 
 namespace yoke::detail::inline YOKE_ABI {
 
+/// cuda::minimum and cuda::maximum under one rule for NaN, which CCCL's versions do not share: it
+/// is ignored, as by std::fmin. That makes them associative, so that the split cannot matter.
+template <class T, bool IsMaximum>
+struct extreme_of {
+  template <class A, class B>
+  __host__ __device__ auto operator()(const A& a, const B& b) const {
+    using R = typename std::conditional_t<std::is_void_v<T>, std::common_type<A, B>,
+                                          std::type_identity<T>>::type;
+    const auto x = convert<R>(a), y = convert<R>(b);
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_floating_point_v<R>) {
+      return IsMaximum ? fmax(x, y) : fmin(x, y);
+    } else
+#endif
+      return !is_nan(x) && (is_nan(y) || (IsMaximum ? !(x < y) : x < y)) ? x : y;
+  }
+};
+
+template <class T>
+struct minimum : extreme_of<T, false> {};
+template <class T>
+struct maximum : extreme_of<T, true> {};
+
 /// The standard functors are host-only, so they stand for their twins in cuda::std.
 template <class F>
 constexpr F portable(F f) {
   return f;
 }
 
+/// The name of a standard functor, for ranks to compare. All of the user's have one name.
+template <class F>
+constexpr const char* operator_name(const F& /*f*/) {
+  return "a custom operator";
+}
+
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define YOKE_PORTABLE(name)                                                                        \
+#define YOKE_STANDARD(name, from, to)                                                              \
   template <class T>                                                                               \
-  constexpr ::cuda::std::name<T> portable(std::name<T>) {                                          \
+  constexpr to::name<T> portable(from::name<T>) {                                                  \
     return {};                                                                                     \
+  }                                                                                                \
+  template <class T>                                                                               \
+  constexpr const char* operator_name(const to::name<T>&) {                                        \
+    return #name;                                                                                  \
   }
+#define YOKE_PORTABLE(name) YOKE_STANDARD(name, std, ::cuda::std)
+YOKE_STANDARD(minimum, ::cuda, detail)
+YOKE_STANDARD(maximum, ::cuda, detail)
 YOKE_PORTABLE(plus)
 YOKE_PORTABLE(minus)
 YOKE_PORTABLE(multiplies)
@@ -43,6 +80,7 @@ YOKE_PORTABLE(bit_or)
 YOKE_PORTABLE(bit_xor)
 YOKE_PORTABLE(bit_not)
 #undef YOKE_PORTABLE
+#undef YOKE_STANDARD
 // NOLINTEND(bugprone-macro-parentheses)
 
 struct unchanged {
@@ -77,9 +115,10 @@ inline constexpr bool is_device_lambda = false;
 /// `__device__` lambda, which is checked when its kernel is compiled.
 template <class F, class R, class... Args>
 concept functor =
-    std::copy_constructible<F> && (is_device_lambda<F> || requires(portable_t<F>& f, Args... args) {
+    std::copy_constructible<F> &&
+    (is_device_lambda<F> || requires(portable_t<F>& f, Args... args) {
       static_cast<R>(f(static_cast<Args&&>(args)...));
-    });
+    } || requires(portable_t<F>& f, Args... args) { convert<R>(f(static_cast<Args&&>(args)...)); });
 
 /// Calls F and converts its result to R, so that nobody need ask what a device lambda returns.
 ///
@@ -99,7 +138,11 @@ struct callable {
 #if defined(__CUDA_ARCH__) && YOKE_HAS_GPU
     return on_gpu(static_cast<Args&&>(args)...);
 #elif !defined(__CUDA_ARCH__) && YOKE_HAS_CPU
-    return static_cast<R>(f(static_cast<Args&&>(args)...));
+    if constexpr (std::is_void_v<R>) {
+      static_cast<void>(f(static_cast<Args&&>(args)...));
+    } else {
+      return convert<R>(f(static_cast<Args&&>(args)...));
+    }
 #else
     return R(); // This backend never runs functors on this side.
 #endif
@@ -108,7 +151,11 @@ struct callable {
 #if YOKE_GPU_KERNELS
   template <class... Args>
   __device__ __forceinline__ R on_gpu(Args&&... args) const {
-    return static_cast<R>(f(static_cast<Args&&>(args)...));
+    if constexpr (std::is_void_v<R>) {
+      static_cast<void>(f(static_cast<Args&&>(args)...));
+    } else {
+      return convert<R>(f(static_cast<Args&&>(args)...));
+    }
   }
 #endif
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <yoke/algorithm/detail/operators.hpp>
+#include <yoke/algorithm/detail/overlap.hpp>
 #include <yoke/container/replicated.hpp>
 #include <yoke/plan/compilation.hpp>
 
@@ -61,7 +62,8 @@ T identity_of(operation op) {
   }
 }
 
-template <class T, class Op>
+/// Combines in the type A.
+template <class T, class A, class Op>
 struct fold_element {
   fold_rows at;
   Op op;
@@ -70,17 +72,20 @@ struct fold_element {
     return reinterpret_cast<const T*>(r == at.own_row ? at.own : at.rows + r * at.stride);
   }
   __host__ __device__ void operator()(std::size_t i) const {
-    T sum = row(0)[i];
+    A sum = row(0)[i];
     for (std::size_t r = 1; r < at.row_count; ++r)
-      sum = op(sum, row(r)[i]);
-    reinterpret_cast<T*>(at.result)[i] = sum;
+      sum = op(sum, static_cast<A>(row(r)[i]));
+    reinterpret_cast<T*>(at.result)[i] = static_cast<T>(sum);
   }
 };
 
 template <class T, class Op>
 folder folder_for(Op op) {
-  return [combine = returning<T>(op)](device& d, const fold_rows& rows) {
-    launch(d, rows.count, fold_element<T, callable<T, portable_t<Op>>>{rows, combine});
+  using A = accumulator_t<T, Op>;
+  auto combine = returning<A>(accumulating<T>(op));
+  using element_op = fold_element<T, A, decltype(combine)>;
+  return [combine](device& d, const fold_rows& rows) {
+    launch(d, rows.count, element_op{rows, combine});
   };
 }
 
@@ -94,6 +99,14 @@ public:
   const shards& own(R& range) const {
     const shards& data = access::inside(range);
     data.require_pool(pool_);
+    return data;
+  }
+
+  /// The same for copies that the call writes, which must not overlap each other.
+  template <class R>
+  const shards& written(std::string_view call, R& copies) const {
+    const shards& data = own(copies);
+    check_overlap(call, {data, true}, {data, true});
     return data;
   }
 

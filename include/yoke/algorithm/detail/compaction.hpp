@@ -83,6 +83,27 @@ std::size_t select_on_cpu(In in, std::size_t n, Keep keep, T* out) {
 }
 #endif
 
+#if YOKE_GPU_KERNELS
+/// Runs a CUB selection over `n` items, in parts that are safe for it. `select(storage, bytes,
+/// first, items, out, kept)` is one part. Returns the number that it kept, and so waits.
+template <class T, class Select>
+std::size_t select_on_gpu(chunk& c, T* out, Select select, std::size_t most = max_chunk_items) {
+  std::size_t* const kept = c.s.scratch<std::size_t>(1).data();
+  std::size_t total = 0;
+  for (std::size_t first = 0; first < c.size; first += most) {
+    cub_call(c.s, [&](void* storage, std::size_t& bytes) {
+      return select(storage, bytes, wide_count(first), wide_count(std::min(most, c.size - first)),
+                    out + total, kept);
+    });
+    std::size_t count = 0;
+    fetch(c.d, &count, kept);
+    c.d.link.flush();
+    total += count;
+  }
+  return total;
+}
+#endif
+
 /// Whether element i starts a run. `before` is the element ahead of the shard, if it has one.
 template <class T, class Equal>
 struct starts_run {
@@ -95,21 +116,23 @@ struct starts_run {
   }
 };
 
-/// Copies the first element of each run in a chunk. Their number goes to `count`, on the host.
+/// Copies the first element of each run in a chunk, and returns their number.
 template <class T, class Equal>
-void select_run_starts(chunk& c, starts_run<T, Equal> starts, T* out, std::size_t* count) {
+std::size_t select_run_starts(chunk& c, starts_run<T, Equal> starts, T* out) {
 #if YOKE_GPU_KERNELS
-  if (c.d.is_gpu()) {
-    std::size_t* const kept = c.s.scratch<std::size_t>(1).data();
-    cub_call(c.s, [&](void* storage, std::size_t& bytes) {
-      return cub::DeviceSelect::Flagged(storage, bytes, starts.in, tabulated(starts), out, kept,
-                                        static_cast<std::int64_t>(c.size), c.s.stream());
-    });
-    return fetch(c.d, count, kept);
-  }
+  if (c.d.is_gpu())
+    return select_on_gpu(c, out,
+                         [&](void* storage, std::size_t& bytes, std::int64_t first, std::int64_t n,
+                             T* to, std::size_t* kept) {
+                           return cub::DeviceSelect::Flagged(storage, bytes, starts.in + first,
+                                                             tabulated(starts) + first, to, kept, n,
+                                                             c.s.stream());
+                         });
 #endif
 #if YOKE_HAS_CPU
-  *count = select_on_cpu(starts.in, c.size, starts, out);
+  return select_on_cpu(starts.in, c.size, starts, out);
+#else
+  return 0;
 #endif
 }
 

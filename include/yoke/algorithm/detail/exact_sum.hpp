@@ -2,15 +2,12 @@
 #pragma once
 
 #include <yoke/algorithm/detail/atomic_add.hpp>
-
-#include <cuda/std/bit>
+#include <yoke/device/numbers.hpp>
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <type_traits>
 
 namespace yoke::detail::inline YOKE_ABI {
@@ -19,12 +16,12 @@ namespace yoke::detail::inline YOKE_ABI {
 /// A limb is wider than a digit, so carries can wait. The last three count +inf, -inf and NaN.
 template <class T>
 struct exact_sum {
-  using limits = std::numeric_limits<T>;
-  using bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+  using format = float_format<T>;
+  using bits = typename format::bits;
 
-  static constexpr unsigned fraction_bits = limits::digits - 1,
-                            top_exponent = 2 * limits::max_exponent - 1;
-  static constexpr unsigned digit_bits = sizeof(T) == 4 ? 16 : 32;
+  static constexpr unsigned fraction_bits = format::fraction_bits,
+                            top_exponent = format::infinity >> fraction_bits;
+  static constexpr unsigned digit_bits = sizeof(T) == 8 ? 32 : 16;
   /// With room for the sum of 2^63 of the largest number.
   static constexpr std::size_t digits = (top_exponent + fraction_bits + 64) / digit_bits + 1,
                                size = digits + 3;
@@ -40,10 +37,15 @@ struct exact_sum {
   }
 
   /// To nearest, ties to even. A sum of zero is +0.
+  /// It is put together from bits, so that a CPU which flushes subnormals cannot lose them.
   [[nodiscard]] T rounded() const {
+    const auto with_sign = [](bool is_negative, std::uint64_t magnitude) {
+      return format::from_bits(static_cast<bits>(magnitude | (is_negative ? format::sign : 0U)));
+    };
     const bool above = limbs[digits] != 0, below = limbs[digits + 1] != 0;
-    if (limbs[digits + 2] != 0 || (above && below)) return limits::quiet_NaN();
-    if (above || below) return above ? limits::infinity() : -limits::infinity();
+    if (limbs[digits + 2] != 0 || (above && below))
+      return with_sign(false, format::infinity | std::uint64_t{1} << (fraction_bits - 1));
+    if (above || below) return with_sign(below, format::infinity);
 
     exact_sum magnitude = *this;
     const bool is_negative = static_cast<std::int64_t>(limbs[digits - 1]) < 0;
@@ -66,8 +68,10 @@ struct exact_sum {
     for (int i = 0; i < last - 1; ++i)
       is_past_half = is_past_half || bit(i);
     kept += bit(last - 1) && (is_past_half || bit(last));
-    const T value = std::ldexp(static_cast<T>(kept), last + limits::min_exponent - limits::digits);
-    return is_negative ? -value : value;
+    if (last >= static_cast<int>(top_exponent)) return with_sign(is_negative, format::infinity);
+    // The leading bit of `kept` adds one to the exponent, as it should.
+    const std::uint64_t all = (static_cast<std::uint64_t>(last) << fraction_bits) + kept;
+    return with_sign(is_negative, std::min<std::uint64_t>(all, format::infinity));
   }
 
 private:
@@ -84,7 +88,7 @@ private:
 template <class T>
 struct add_exactly {
   using sum = exact_sum<T>;
-  using bits = typename sum::bits;
+  using bits = std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>;
   static constexpr unsigned own_size = sum::top_exponent / sum::digit_bits + 2;
 
   const T* in;
@@ -116,7 +120,7 @@ struct add_exactly {
   }
 
   __host__ __device__ static void add(T value, std::int64_t* own, std::uint64_t* total) {
-    const auto all = ::cuda::std::bit_cast<bits>(value);
+    const bits all = sum::format::bits_of(value);
     const bool is_negative = all >> (8 * sizeof(T) - 1) != 0;
     const auto exponent = static_cast<unsigned>(all >> sum::fraction_bits) & sum::top_exponent;
     const bits fraction = all & ((bits{1} << sum::fraction_bits) - 1);
@@ -128,7 +132,7 @@ struct add_exactly {
     const std::int64_t mantissa = is_negative ? -magnitude : magnitude;
     const unsigned place = exponent != 0 ? exponent - 1 : 0, k = place / sum::digit_bits,
                    shift = place % sum::digit_bits;
-    if constexpr (sizeof(T) == 4) {
+    if constexpr (sizeof(T) < 8) {
       own[k] += mantissa << shift;
     } else {
       own[k] += static_cast<std::uint32_t>(mantissa) << shift;

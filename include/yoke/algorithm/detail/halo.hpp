@@ -5,6 +5,7 @@
 #include <yoke/plan/compilation.hpp>
 
 #include <algorithm>
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -18,17 +19,22 @@ enum class edges : std::uint8_t { clamped, periodic };
 template <class T>
 class neighbours {
 public:
-  __host__ __device__ neighbours(const T* centre, std::size_t index)
-      : centre_(centre), index_(index) {}
+  __host__ __device__ neighbours(const T* centre, std::size_t index,
+                                 std::size_t width = PTRDIFF_MAX)
+      : centre_(centre), index_(index), width_(static_cast<std::ptrdiff_t>(width)) {}
 
   /// The element `offset` places on, from -width to width.
-  __host__ __device__ const T& operator[](std::ptrdiff_t offset) const { return centre_[offset]; }
+  __host__ __device__ const T& operator[](std::ptrdiff_t offset) const {
+    assert(offset >= -width_ && offset <= width_ && "yoke: a stencil read past its width");
+    return centre_[offset];
+  }
   /// Of the centre, in the whole vector.
   [[nodiscard]] __host__ __device__ std::size_t index() const { return index_; }
 
 private:
   const T* centre_;
   std::size_t index_;
+  [[maybe_unused]] std::ptrdiff_t width_;
 };
 
 } // namespace yoke

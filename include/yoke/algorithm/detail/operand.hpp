@@ -1,6 +1,7 @@
 // One description for every kind of range that an algorithm takes.
 #pragma once
 
+#include <yoke/algorithm/detail/overlap.hpp>
 #include <yoke/container/indices.hpp>
 #include <yoke/container/sharded_vector.hpp>
 #include <yoke/container/sharded_view.hpp>
@@ -70,6 +71,10 @@ struct column {
   std::size_t slot = 0; ///< Its place among the columns of a sweep.
 
   [[nodiscard]] bool is_on_host() const { return resident == nullptr && work == nullptr; }
+  [[nodiscard]] memory_extent extent() const {
+    return resident != nullptr ? memory_extent(*resident)
+                               : memory_extent(host, size, element_bytes);
+  }
 };
 
 /// Consecutive items that are on one device now.

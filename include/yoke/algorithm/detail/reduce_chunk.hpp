@@ -77,7 +77,7 @@ void reduce_chunk(chunk& c, In in, seed<T> start, Op op, T* result) {
 #if YOKE_GPU_KERNELS
   if (c.d.is_gpu())
     return cub_call(c.s, [&](void* storage, std::size_t& bytes) {
-      const auto n = static_cast<std::uint32_t>(c.size);
+      const auto n = chunk_count(c.size);
       if constexpr (std::is_arithmetic_v<T> && operation_of<Op, T>() == operation::sum) {
         const T zero = static_cast<T>(-0.0); // CUB has faster code for a plain sum.
         return cub::DeviceReduce::Reduce(storage, bytes, in, result, n, ::cuda::std::plus<>{},
@@ -120,12 +120,14 @@ std::optional<T> reduce_sweep(sweep& items, std::optional<T> init, Op op, Values
   return parts.empty() ? std::nullopt : std::optional<T>(parts.back().value);
 }
 
-template <class T, class In, class F, class Op>
-std::optional<T> reduce_range(pool_base& pool, const char* label, const In& in, F f,
+/// Reduces f of each element, after `init`. The result is not yet rounded to T.
+template <class T, class In, class F, class Op, class A = accumulator_t<T, Op>>
+std::optional<A> reduce_range(pool_base& pool, const char* label, const In& in, F f,
                               std::optional<T> init, Op op) {
   auto source = reading(in);
   sweep items(pool, model_name<void(value_t<const In>, F, T, Op)>(label), {&source});
-  return reduce_sweep<T>(items, init, op, [&](chunk& c) { return mapped<T>(source.at(c), f); });
+  return reduce_sweep<A>(items, init, accumulating<T>(op),
+                         [&](chunk& c) { return mapped<A>(source.at(c), f); });
 }
 
 } // namespace yoke::detail::inline YOKE_ABI

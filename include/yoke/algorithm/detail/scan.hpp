@@ -46,7 +46,7 @@ void total_chunk(chunk& c, In in, Op op, T* result) {
       const keep_one<T> out{result, static_cast<std::ptrdiff_t>(c.size) - 1};
       return cub_call(c.s, [&](void* storage, std::size_t& bytes) {
         return cub::DeviceScan::InclusiveScan(storage, bytes, in, out, returning<T>(op),
-                                              static_cast<std::uint32_t>(c.size), c.s.stream());
+                                              chunk_count(c.size), c.s.stream());
       });
     }
   } else {
@@ -92,11 +92,12 @@ void scan_items(chunk& c, std::size_t n, In in, Out* out, T* carry, Op op,
         c.s,
         [&](void* storage, std::size_t& bytes) {
           if constexpr (Inclusive) {
-            return cub::DeviceScan::InclusiveScan(storage, bytes, with_carry, out, op, n,
-                                                  c.s.stream());
+            return cub::DeviceScan::InclusiveScan(storage, bytes, with_carry, out, op,
+                                                  wide_count(n), c.s.stream());
           } else {
             return cub::DeviceScan::ExclusiveScan(storage, bytes, in, out, op,
-                                                  cub::FutureValue<T>(carry), n, c.s.stream());
+                                                  cub::FutureValue<T>(carry), wide_count(n),
+                                                  c.s.stream());
           }
         },
         rehearse);
@@ -113,7 +114,7 @@ void scan_items(chunk& c, std::size_t n, In in, Out* out, T* carry, Op op,
 }
 
 template <bool Inclusive, class T, class In, class Out, class Op>
-void scan(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op op) {
+void scan_in(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op op) {
   auto source = reading(in);
   auto target = writing(out);
   sweep items(pool,
@@ -159,7 +160,7 @@ void scan(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op op)
         deposit(c.d, reinterpret_cast<T*>(carries[c.d.index].get()), &std::prev(later)->value);
     }
     T* const carry = reinterpret_cast<T*>(carries[c.d.index].get());
-    const bool has_carry = !Inclusive || c.first > 0;
+    const bool has_carry = init || c.first > 0;
     T* const total = c.is_last ? nullptr : c.s.scratch<T>(1).data();
     if (!c.is_last) total_chunk(c, values(c), op, total); // Before the scan overwrites it.
     scan_items<Inclusive>(c, c.size, values(c), target.at(c), has_carry ? carry : nullptr, combine,
@@ -167,6 +168,11 @@ void scan(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op op)
     if (!c.is_last)
       launch(c.d, 1, advance_carry<T, decltype(combine)>{carry, total, has_carry, combine});
   });
+}
+
+template <bool Inclusive, class T, class In, class Out, class Op>
+void scan(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op op) {
+  scan_in<Inclusive, accumulator_t<T, Op>>(pool, in, out, init, accumulating<T>(op));
 }
 
 } // namespace yoke::detail::inline YOKE_ABI

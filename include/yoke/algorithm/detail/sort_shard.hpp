@@ -1,17 +1,15 @@
 // Sorts and merges what is on one device.
 #pragma once
 
+#include <yoke/algorithm/detail/cccl.hpp>
+#include <yoke/algorithm/detail/cpu_sort.hpp>
 #include <yoke/algorithm/detail/cub_call.hpp>
 #include <yoke/algorithm/detail/operators.hpp>
 
-#include <cuda/std/bit>
 #include <thrust/merge.h>
 #if YOKE_GPU_KERNELS
 #include <cub/device/device_merge_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
-#endif
-#if YOKE_HAS_CPU
-#include <thrust/sort.h>
 #endif
 
 #include <array>
@@ -25,12 +23,13 @@ namespace yoke::detail::inline YOKE_ABI {
 template <class K, bool Descending>
 struct radix_order {
   __host__ __device__ static auto rank(K key) {
-    if constexpr (std::is_floating_point_v<K>) {
-      using bits = std::conditional_t<sizeof(K) == 4, std::int32_t, std::int64_t>;
-      const auto all = ::cuda::std::bit_cast<bits>(key);
+    if constexpr (is_floating<K>) {
+      using format = float_format<K>;
+      const auto all = format::bits_of(key);
       const auto magnitude =
-          static_cast<bits>(all & (static_cast<std::make_unsigned_t<bits>>(-1) >> 1));
-      return all < 0 ? -magnitude : magnitude;
+          static_cast<std::conditional_t<sizeof(K) == 8, std::int64_t, std::int32_t>>(
+              all & format::magnitude);
+      return (all & format::sign) != 0 ? -magnitude : magnitude;
     } else {
       return key;
     }
@@ -40,13 +39,25 @@ struct radix_order {
   }
 };
 
+/// The same order for long double, which has no radix sort.
+template <bool Descending>
+struct wide_float_order {
+  template <class K>
+  __host__ __device__ bool operator()(K a, K b) const {
+    if (!is_nan(a) && !is_nan(b)) return Descending ? b < a : a < b;
+    return radix_order<double, Descending>{}(static_cast<double>(a), static_cast<double>(b));
+  }
+};
+
 template <class K, class Less>
 auto order_for(Less less) {
-  constexpr bool has_digits = std::is_arithmetic_v<K> && sizeof(K) <= 8;
-  if constexpr (has_digits && is_standard<Less, ::cuda::std::less, K>) {
-    return radix_order<K, false>{};
-  } else if constexpr (has_digits && is_standard<Less, ::cuda::std::greater, K>) {
-    return radix_order<K, true>{};
+  constexpr bool is_less = is_standard<Less, ::cuda::std::less, K>,
+                 is_greater = is_standard<Less, ::cuda::std::greater, K>;
+  if constexpr ((is_less || is_greater) && (std::is_arithmetic_v<K> || is_half<K>) &&
+                sizeof(K) <= 8) {
+    return radix_order<K, is_greater>{};
+  } else if constexpr ((is_less || is_greater) && is_floating<K>) {
+    return wide_float_order<is_greater>{};
   } else {
     return returning<bool>(less);
   }
@@ -93,11 +104,7 @@ struct sort_shard {
       return check_cub(d, sort_on_gpu(workspace + skipped, bytes -= skipped, d, less));
 #endif
 #if YOKE_HAS_CPU
-    if constexpr (has_values) {
-      thrust::stable_sort_by_key(thrust::omp::par, keys[0], keys[0] + count, values[0], less);
-    } else {
-      thrust::stable_sort(thrust::omp::par, keys[0], keys[0] + count, less);
-    }
+    current = sort_on_cpu<has_values>(keys, values, count, less);
 #endif
   }
 

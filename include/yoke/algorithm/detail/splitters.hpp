@@ -168,8 +168,10 @@ YOKE_INLINE const std::vector<std::vector<std::size_t>>& cut_search::cuts() cons
 
 YOKE_INLINE void cut_search::require(bool is_consistent) {
   if (!is_consistent)
-    throw invalid_argument("the comparator is no strict weak order, as `<` is not with NaN. The "
-                           "vectors hold all of their elements, in no useful order.");
+    throw invalid_argument(
+        "the comparator is no strict weak order, as `a < b` is not with NaN. The "
+        "sort may have lost or repeated elements, so fill the vectors again. "
+        "std::less and std::greater sort NaN to the ends.");
 }
 
 YOKE_INLINE void cut_search::tighten() {

@@ -1,6 +1,7 @@
 // Runs a body over ranges of any kind, streaming those that are on the host.
 #pragma once
 
+#include <yoke/algorithm/detail/cccl.hpp>
 #include <yoke/algorithm/detail/operand.hpp>
 #include <yoke/plan/compilation.hpp>
 
@@ -18,8 +19,7 @@ public:
   std::function<void(device&)> finish; ///< After a device's last chunk.
   bool waits = false;                  ///< Whether downloads must have arrived on return.
   bool prepares = false;               ///< A pass that is not timed and writes no column.
-  /// By default counts fit in an int, which gives CUB's fastest kernels and is all some can take.
-  std::size_t longest_chunk = std::size_t{1} << 30;
+  std::size_t longest_chunk = max_chunk_items;
 
   /// Checks that the columns line up. The turn is held for as long as the sweep lives.
   sweep(pool_base& pool, const std::string& model, std::initializer_list<column*> columns);
@@ -94,6 +94,10 @@ YOKE_INLINE sweep::sweep(pool_base& pool, const std::string& model,
     streamed_bytes_ += c.element_bytes;
     has_host_output_ = has_host_output_ || c.writes;
   }
+  for (const column* written : columns_)
+    for (const column* other : columns_)
+      if (written->writes && other->work == nullptr)
+        check_overlap(display_name(model), written->extent(), other->extent());
   job_.work.items = size;
   job_.work.streamed = streamed_bytes_ > 0;
   if (job_.is_resident) job_.work.dynamic = job_.work.multi_pass = false;

@@ -12,9 +12,8 @@ template <class T, class F, class... In>
 void transform_chunk(chunk& c, T* out, F f, In... in) {
 #if YOKE_GPU_KERNELS
   if (c.d.is_gpu())
-    return check_cub(c.d,
-                     cub::DeviceTransform::Transform(::cuda::std::make_tuple(in...), out,
-                                                     static_cast<int>(c.size), f, c.s.stream()));
+    return check_cub(c.d, cub::DeviceTransform::Transform(::cuda::std::make_tuple(in...), out,
+                                                          wide_count(c.size), f, c.s.stream()));
 #endif
 #if YOKE_HAS_CPU
   cpu_for(c.size, [=](std::size_t i) { out[i] = f(in[static_cast<std::ptrdiff_t>(i)]...); });

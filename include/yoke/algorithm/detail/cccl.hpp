@@ -1,0 +1,54 @@
+// The versions of CCCL that yoke supports, and every workaround for a fault in one of them.
+#pragma once
+
+#include <yoke/device/backend.hpp>
+
+#include <cuda/std/version>
+#if YOKE_GPU_KERNELS
+#include <cuda_runtime.h>
+#endif
+
+#include <cstddef>
+#include <cstdint>
+
+#if !defined(CCCL_VERSION) || CCCL_VERSION < 2008000
+#error "yoke needs CCCL 2.8 or newer, which comes with CUDA 12.9."
+#endif
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// The most items in one call of a CUB algorithm that is unsafe near 2^31, or that is faster with
+/// 32-bit counts. In CCCL 3.0 a selection of nearly 2^31 items can write out of bounds
+/// (NVIDIA/cccl 6641).
+inline constexpr std::size_t max_chunk_items = std::size_t{1} << 30;
+
+/// The count for a reduction or a scan of one chunk. They index by element, so 32 bits are enough.
+constexpr std::uint32_t chunk_count(std::size_t items) { return static_cast<std::uint32_t>(items); }
+
+/// The count for every other CUB call. From CCCL 3.1.0 to 3.3.3, a transform computes byte offsets
+/// in the type of its count, so 32 bits wrap at 4 GiB (NVIDIA/cccl 8803).
+constexpr std::int64_t wide_count(std::size_t items) { return static_cast<std::int64_t>(items); }
+
+#if YOKE_GPU_KERNELS && CCCL_VERSION < 3003004
+/// Launches a CUB kernel in plain stream order, where CUB asked for programmatic dependent launch.
+///
+/// On Hopper and newer that lets a kernel start before the one ahead of it has ended. Up to CCCL
+/// 3.0.2 the merge sort reads too early (NVIDIA/cccl 5297), and up to 3.3.3 code built for older
+/// cards never waits at all (NVIDIA/cccl 9134). Merge sort and transform are the algorithms that
+/// yoke calls and that do so.
+///
+/// CCCL_DISABLE_PDL cannot help: 2.8 and 3.0.1 lack it, and it must precede the user's own
+/// includes. So this overload is found by argument-dependent lookup. That happens exactly when one
+/// of the kernel's arguments is a functor of this namespace, so the user's own launches are left
+/// alone.
+template <class... Parameters, class... Arguments>
+// NOLINTNEXTLINE(readability-identifier-naming): CUDA's own.
+cudaError_t cudaLaunchKernelEx(cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments&&... arguments) {
+  cudaLaunchConfig_t plain = *config;
+  plain.numAttrs = 0;
+  return ::cudaLaunchKernelEx(&plain, kernel, static_cast<Arguments&&>(arguments)...);
+}
+#endif
+
+} // namespace yoke::detail::inline YOKE_ABI
