@@ -64,12 +64,16 @@ endforeach()
 
 # The target NAME_BACKEND, which makes BACKEND/NAME in this binary folder.
 function(yoke_program name backend)
-  cmake_parse_arguments(arg "" "" "SOURCES;UNITS;LIBRARIES" ${ARGN})
+  cmake_parse_arguments(arg "HEADER_ONLY" "" "SOURCES;UNITS;LIBRARIES" ${ARGN})
   if(arg_SOURCES)
     yoke_unit(arg_UNITS ${name} ${backend} ${arg_SOURCES})
   endif()
   add_executable(${name}_${backend} ${arg_UNITS})
-  target_link_libraries(${name}_${backend} PRIVATE yoke_compiled_${backend} ${arg_LIBRARIES})
+  set(library yoke_compiled_${backend})
+  if(arg_HEADER_ONLY)
+    set(library yoke::${backend} yoke_warnings)
+  endif()
+  target_link_libraries(${name}_${backend} PRIVATE ${library} ${arg_LIBRARIES})
   set_target_properties(${name}_${backend} PROPERTIES OUTPUT_NAME ${name}
     RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${backend}")
 endfunction()

@@ -12,6 +12,13 @@ struct times_three {
   __host__ __device__ int operator()(std::size_t i) const { return static_cast<int>(3 * i); }
 };
 
+struct weighted_window {
+  std::ptrdiff_t width;
+  __host__ __device__ int operator()(yoke::neighbours<int> x) const {
+    return x[-width] + 3 * x[0] + 7 * x[width] + 11 * x[width / 2] + static_cast<int>(x.index());
+  }
+};
+
 std::vector<int> progression(std::size_t n, int init, int step) {
   std::vector<int> all(n);
   for (int& v : all)
@@ -82,6 +89,34 @@ TEST_CASE("ranges that do not line up are refused") {
   CHECK_ERROR(invalid_argument, "other than the one", yoke::transform(other, x, x, twice{}));
 }
 
+TEST_CASE("ranges that overlap are refused, unless they are exactly in place") {
+  yoke::device_pool pool(options(2));
+  std::vector<int> v = progression(10, 0, 1);
+  const std::span low = std::span(v).first(9), high = std::span(v).last(9);
+  CHECK_ERROR(invalid_argument, "copy was given ranges that overlap", yoke::copy(pool, low, high));
+  CHECK_ERROR(invalid_argument, "overlap", yoke::transform(pool, low, high, low, std::minus{}));
+  CHECK(v == progression(10, 0, 1));
+
+  yoke::replicated<int> owner(pool, v);
+  std::vector<cuda::std::span<int>> b(2);
+  pool.each_device([&](yoke::shard& s) { b[s.device()] = owner.on(s); });
+  const yoke::sharded_view<int> x(pool, {b[0].first(5), b[1].last(5)}),
+      same(pool, {b[0].first(5), b[1].last(5)}), shifted(pool, {b[0].subspan(1, 5), b[1].first(5)});
+  CHECK_ERROR(invalid_argument, "overlap", yoke::copy(pool, x, shifted));
+  CHECK_ERROR(invalid_argument, "overlap", yoke::transform(pool, x, shifted, twice{}));
+  const yoke::sharded_view<int> half_same(pool, {b[0].first(5), b[1].first(5)});
+  CHECK_ERROR(invalid_argument, "in place",
+              yoke::stencil(pool, x, half_same, 1, yoke::edges::clamped, weighted_window{1}));
+  CHECK_ERROR(invalid_argument, "overlap", yoke::all_gather(pool, shifted, owner));
+  CHECK_ERROR(invalid_argument, "overlap", yoke::reduce_scatter(pool, owner, shifted, std::plus{}));
+  const yoke::replicated_view<int> part(pool, {b[0].first(3), b[1].first(3)});
+  CHECK_ERROR(invalid_argument, "overlap",
+              yoke::all_reduce(pool, std::tie(owner, part), std::plus{}));
+  yoke::transform(pool, x, same, twice{});
+  yoke::all_gather(pool, x, owner);
+  CHECK(owner.to_host(1) == progression(10, 0, 2));
+}
+
 TEST_CASE("streamed work reports progress and can be cancelled") {
   yoke::device_pool pool(options(2, 64 * kib));
   const std::vector<int> ones(100'000, 1);
@@ -102,13 +137,6 @@ TEST_CASE("streamed work reports progress and can be cancelled") {
   pool.on_progress({});
   CHECK(yoke::reduce(pool, ones) == 100'000);
 }
-
-struct weighted_window {
-  std::ptrdiff_t width;
-  __host__ __device__ int operator()(yoke::neighbours<int> x) const {
-    return x[-width] + 3 * x[0] + 7 * x[width] + 11 * x[width / 2] + static_cast<int>(x.index());
-  }
-};
 
 TEST_CASE("a stencil sees across borders at any width") {
   on_hard_partitions([](yoke::pool_base& pool, const yoke::partition& cut, dice& random) {

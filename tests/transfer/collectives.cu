@@ -19,6 +19,13 @@ TEST_CASE("collectives work in many rounds through little staging") {
   check_collectives(automatic, yoke::partition({900, 1, 2000}), random);
 }
 
+TEST_CASE("reduce_to_host works on devices that are full") {
+  yoke::device_pool pool(options(2, 256 * kib));
+  const std::vector<int> v = dice(3).values(pool.devices()[0].available_memory / sizeof(int));
+  const yoke::replicated g(pool, v);
+  CHECK(std::ranges::equal(v, yoke::reduce_to_host(pool, g, std::plus{}), {}, twice{}));
+}
+
 TEST_CASE("a device with no items is not read") {
   yoke::device_pool pool(options(3));
   yoke::replicated<float> g(pool, 2);

@@ -1,0 +1,39 @@
+// How kernels are launched, on rigs that show it.
+#include "../support/pools.hpp"
+#include "../support/rig.hpp"
+
+namespace test::kernels {
+
+struct far_pair {
+  std::ptrdiff_t reach;
+  __host__ __device__ int operator()(yoke::neighbours<int> x) const { return x[-reach] + x[reach]; }
+};
+
+#ifndef NDEBUG
+TEST_CASE("a debug build catches a stencil that reads past its width") {
+  if (!on_rig("t4")) return;
+  yoke::device_pool pool(options(1));
+  yoke::sharded_vector<int> x(pool, 100), y(pool, 100);
+  const auto nine_points = [&] {
+    yoke::stencil(pool, x, y, 10, yoke::edges::clamped, far_pair{11});
+    pool.wait();
+  };
+  CHECK_ERROR(device_error, "cudaErrorAssert", nine_points());
+}
+#endif
+
+struct is_greater {
+  __host__ __device__ bool operator()(int a, int b) const { return a > b; }
+};
+
+TEST_CASE("no kernel may start early on Hopper") {
+  if (!on_rig("2xh100")) return;
+  yoke::device_pool pool(options(2));
+  std::vector<int> v = dice(1).values(20'000);
+  yoke::sharded_vector x(pool, v);
+  yoke::sort(pool, x, is_greater{});
+  std::ranges::sort(v, is_greater{});
+  CHECK(x.to_host() == v);
+}
+
+} // namespace test::kernels
