@@ -1,29 +1,52 @@
-// Instantiates each kernel once, for compilers and versions of CCCL that the tests do not run on.
+// Runs each kernel once, for the compilers and versions of CCCL that the other tests do not use.
+// Thrust comes first, as it may in a user's file, so that no macro of yoke's can reach it.
+#include <thrust/fill.h>
+#include <thrust/sort.h>
+
 #include <yoke/yoke.hpp>
 
-#include <thrust/fill.h>
+#include <cuda_bf16.h>
+
+#include <iostream>
 
 struct add {
   __host__ __device__ int operator()(int a, int b) const { return a + b; }
 };
 
-void use_everything(yoke::sharded_vector<int>& x, yoke::sharded_vector<int>& y,
-                    yoke::replicated<int>& g) {
-  yoke::device_pool pool;
+int main() {
+  constexpr int n = 10'000;
+  int failures = 0;
+  const auto check = [&](const char* what, bool holds) {
+    if (!holds) std::cout << what << " is wrong\n";
+    failures += !holds;
+  };
+  yoke::device_pool pool({.memory_limit = 16 << 20});
+  yoke::sharded_vector<int> x(pool, n), y(pool, n);
   const auto is_odd = [] __device__(int v) { return v % 2 != 0; };
-  pool.run(x.partition(),
-           [&](yoke::shard& s) { thrust::fill_n(s.exec(), x.on(s).data(), s.size(), 1); });
+  pool.run(y.partition(),
+           [&](yoke::shard& s) { thrust::fill_n(s.exec(), y.on(s).data(), s.size(), 1); });
   yoke::sequence(pool, x);
-  yoke::transform(pool, x, y, y, add{});
-  yoke::inclusive_scan(pool, x, y, add{});
-  yoke::exclusive_scan(pool, x, y, yoke::reduce(pool, x));
-  yoke::sort(pool, x, [] __device__(int a, int b) { return a < b; });
+  yoke::transform(pool, x, y, x, add{});
+  check("reduce", yoke::reduce(pool, x) == n * (n + 1) / 2);
+  yoke::inclusive_scan(pool, y, x, add{});
+  yoke::exclusive_scan(pool, y, y, 5);
+  check("scan", x.to_host().back() == n && y.to_host().back() == n + 4);
+  yoke::sort(pool, x, [] __device__(int a, int b) { return a > b; });
+  check("merge sort", yoke::max_element(pool, x) == 0 && x.to_host().back() == 1);
   yoke::stable_sort_by_key(pool, x, y);
+  check("radix sort", y.to_host().back() == 5);
+  check("copy_if", yoke::copy_if(pool, x, is_odd).size() == n / 2);
+  check("histogram", yoke::histogram_even(pool, x, 4, 0, 8).at(0) == 1);
   yoke::stencil(pool, x, y, 1, yoke::edges::clamped,
-                [] __device__(yoke::neighbours<int> v) { return v[1]; });
+                [] __device__(yoke::neighbours<int> v) { return v[1] - v[0]; });
+  check("unique", yoke::unique(pool, y).to_host() == std::vector{1, 0});
+  check("reduce_by_key", yoke::reduce_by_key(pool, y, y).second.to_host().at(0) == n - 1);
+  yoke::replicated<int> g(pool, std::vector{1});
   yoke::all_reduce(pool, g, add{});
-  static_cast<void>(yoke::copy_if(pool, yoke::indices(yoke::max_element(pool, x)), is_odd));
-  static_cast<void>(yoke::reduce_by_key(pool, yoke::unique(pool, x), y));
-  static_cast<void>(yoke::histogram_even(pool, x, 4, 0, 8));
-  static_cast<void>(yoke::reproducible_sum(pool, std::vector<float>(1)));
+  check("all_reduce", g.to_host().at(0) == static_cast<int>(pool.size()));
+  yoke::sharded_vector halves(pool, std::vector<__nv_bfloat16>{3.0F, -1.0F});
+  yoke::sort(pool, halves);
+  check("bfloat16", static_cast<float>(halves.to_host().at(0)) == -1);
+  check("reproducible_sum", yoke::reproducible_sum(pool, std::vector<float>(3, 1)) == 3);
+  return failures;
 }
