@@ -35,7 +35,7 @@ TEST_CASE("a GPU that is sick at any step of the start is skipped, or is an erro
   const auto check_skipped = [](int sick, const std::string& fault, const char* reason) {
     CAPTURE(fault);
     vrig_set(("revive " + std::to_string(sick) + ":" + fault).c_str());
-    yoke::device_pool pool;
+    yoke::device_pool pool(named(""));
     std::vector others{0, 1, 2};
     std::erase(others, sick);
     CHECK(ordinals(pool) == others);
@@ -45,7 +45,7 @@ TEST_CASE("a GPU that is sick at any step of the start is skipped, or is an erro
     exercise(pool);
   };
   { // CUB keeps its first answers about a card, so it must get them while the card is well.
-    yoke::device_pool healthy;
+    yoke::device_pool healthy(named(""));
     exercise(healthy);
   }
   for (const int sick : {0, 2}) { // GPU 0 also allocates the pool's pinned memory.
