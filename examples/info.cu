@@ -1,7 +1,7 @@
 // yoke-info: the devices, their links, and what each policy would give them.
 #include "flags.hpp"
 
-#include <yoke/plan/json.hpp>
+#include <yoke/detail/plan/json.hpp>
 #include <yoke/yoke.hpp>
 
 #include <chrono>
@@ -111,7 +111,7 @@ survey take_survey(const flags& given) {
   s.devices = report.devices;
   s.skipped = report.skipped;
   s.notes = report.notes;
-  s.free_memory = core_of(pool).devices.chosen.free_memory;
+  s.free_memory = runtime_of(pool).devices.chosen.free_memory;
   s.is_measured = given.has("--measure");
   if (s.is_measured) measure(pool, s.devices);
   try {

@@ -1,7 +1,7 @@
 // Feeds the parsers with libFuzzer. Each must give a usable result or a yoke::error.
-#include <yoke/device/selection.hpp>
+#include <yoke/detail/device/device_list_parser.hpp>
+#include <yoke/detail/plan/speed_file.hpp>
 #include <yoke/plan.hpp>
-#include <yoke/plan/speed_file.hpp>
 
 #include <cstdlib>
 

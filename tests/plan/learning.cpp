@@ -1,8 +1,8 @@
 // The cost model and the dealer, against simulated devices.
 #include "../support/checks.hpp"
 
+#include <yoke/detail/schedule/chunk_scheduler.hpp>
 #include <yoke/plan.hpp>
-#include <yoke/plan/dealer.hpp>
 
 #include <algorithm>
 #include <deque>
@@ -121,15 +121,15 @@ double dealt_efficiency(const std::vector<double>& speeds,
     std::size_t items;
     double seconds, end;
   };
-  yoke::detail::dealer dealer(
-      std::vector(speeds.size(), yoke::detail::dealer::player{1, 1e-5, 1e9, items}), items, 1,
-      uneven);
+  yoke::detail::chunk_scheduler scheduler(
+      std::vector(speeds.size(), yoke::detail::chunk_scheduler::device_limits{1, 1e-5, 1e9, items}),
+      items, 1, uneven);
   std::vector<std::deque<queued>> queues(speeds.size());
   std::size_t next = 0;
   double now = 0, total_speed = 0;
   const auto refill = [&](std::size_t d) {
     while (queues[d].size() < 2) {
-      const auto [begin, size] = dealer.take(d);
+      const auto [begin, size] = scheduler.take(d);
       if (size == 0) return;
       REQUIRE(begin == std::exchange(next, begin + size));
       const double seconds = 1e-5 + (start + cost_up_to(static_cast<double>(next) / items) -
@@ -149,7 +149,7 @@ double dealt_efficiency(const std::vector<double>& speeds,
     if (first->empty()) break;
     const auto d = static_cast<std::size_t>(first - queues.begin());
     now = first->front().end;
-    dealer.ended(d, first->front().items, first->front().seconds);
+    scheduler.ended(d, first->front().items, first->front().seconds);
     first->pop_front();
     refill(d);
   }

@@ -68,12 +68,12 @@ TEST_CASE("the report says when a smaller pool would be faster") {
 }
 
 TEST_CASE("a display card's pieces stay far under its watchdog") {
-  yoke::detail::dealer dealer({{1, 1e-5, 0.1, SIZE_MAX}}, 1'000'000, 1, false);
+  yoke::detail::chunk_scheduler scheduler({{1, 1e-5, 0.1, SIZE_MAX}}, 1'000'000, 1, false);
   std::size_t largest = 0;
-  while (!dealer.finished()) { // A job of 1000 s.
-    const std::size_t size = dealer.take(0).size;
+  while (!scheduler.finished()) { // A job of 1000 s.
+    const std::size_t size = scheduler.take(0).size;
     largest = std::max(largest, size);
-    dealer.ended(0, size, 1e-3 * static_cast<double>(size));
+    scheduler.ended(0, size, 1e-3 * static_cast<double>(size));
   }
   CHECK(largest <= 100);
 }

@@ -3,7 +3,8 @@
 #include <yoke/algorithm/detail/collective.hpp>
 #include <yoke/algorithm/detail/operand.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Writes the whole of `x`, whose shards may be uneven, to every copy of `g`. Stream-ordered.
 template <detail::sharded_range X, detail::writable_copies G>
@@ -15,9 +16,10 @@ void all_gather(pool_base& pool, const X& x, G&& g) {
   detail::check_overlap("all_gather", {copies, true}, pieces);
   for (std::size_t d = 0; d < pool.size(); ++d)
     call.add_copy({d, pieces.at(d)},
-                  detail::collective_call::every_copy(copies, pieces.cut.offset(d)),
-                  pieces.cut.counts()[d] * pieces.element_bytes);
+                  detail::collective_call::every_copy(copies, pieces.partition.offset(d)),
+                  pieces.partition.counts()[d] * pieces.element_bytes);
   call.run("all_gather");
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

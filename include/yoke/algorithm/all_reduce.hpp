@@ -4,7 +4,8 @@
 
 #include <tuple>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class Op, class... Buffers>
 void all_reduce_each(pool_base& pool, Op op, const partition* used, Buffers&... buffers) {
@@ -12,22 +13,25 @@ void all_reduce_each(pool_base& pool, Op op, const partition* used, Buffers&... 
   std::vector<const shards*> seen;
   const auto add = [&]<class T>(const shards& g, std::type_identity<T>) {
     for (const shards* earlier : seen) {
-      if (earlier->data == g.data && earlier->cut == g.cut && earlier->element_bytes == sizeof(T))
+      if (earlier->data == g.data && earlier->partition == g.partition &&
+          earlier->element_bytes == sizeof(T))
         return; // A buffer that is named twice is reduced once.
       if (overlap_of({g, true}, {*earlier, true}) != overlap::none)
         throw invalid_argument(
             "all_reduce was given buffers that overlap. Pass each element once.");
     }
-    call.add_reduction<T>(g, 0, g.cut.counts()[0], collective_call::every_copy(g), op);
+    call.add_reduction<T>(g, 0, g.partition.counts()[0], collective_call::every_copy(g), op);
     seen.push_back(&g);
   };
   (add(call.written("all_reduce", buffers), std::type_identity<copy_value_t<Buffers>>{}), ...);
   call.run("all_reduce");
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Combines the copies element by element, and leaves the same bits in each. Stream-ordered.
 /// `op` need only be associative: the devices are combined in the pool's order.
@@ -55,4 +59,5 @@ void all_reduce(pool_base& pool, std::tuple<Gs&...> buffers, Op op, const partit
   std::apply([&](Gs&... g) { detail::all_reduce_each(pool, op, &used, g...); }, buffers);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

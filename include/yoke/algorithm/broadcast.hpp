@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/collective.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Overwrites every copy with that of device `root`. Stream-ordered.
 template <detail::writable_copies G>
@@ -15,4 +16,5 @@ void broadcast(pool_base& pool, G&& g, std::size_t root = 0) {
   call.run("broadcast");
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

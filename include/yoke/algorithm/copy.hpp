@@ -5,7 +5,8 @@
 
 #include <concepts>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Copies between the host and the devices, either way, or between vectors of any two partitions.
 /// Elements of another type are converted, and then vectors must line up.
@@ -19,8 +20,8 @@ void copy(pool_base& pool, const In& in, Out&& out) {
     transform_columns(pool, "copy", out, unchanged{}, reading(in));
   } else {
     const column from = reading(in), to = writing(out);
-    core& devices = core_of(pool);
-    const auto turn = devices.turn();
+    runtime& devices = runtime_of(pool);
+    const auto lock = devices.lock();
     require_one_length("copy", from.size, to.size);
     for (const shards* side : {from.resident, to.resident})
       if (side != nullptr) side->require_pool(devices);
@@ -28,16 +29,17 @@ void copy(pool_base& pool, const In& in, Out&& out) {
     if constexpr (!sharded_range<In>) {
       to.resident->upload(from.host, false);
     } else if constexpr (!sharded_range<Out>) {
-      from.resident->download(to.host, from.resident->cut,
+      from.resident->download(to.host, from.resident->partition,
                               devices.host_kind(to.host, to.size * to.element_bytes));
     } else {
       exchange copies;
       for (const std::size_t d : devices.devices.everyone())
-        gather_range(copies, *from.resident, to.resident->cut.offset(d),
-                     to.resident->cut.counts()[d], {d, to.resident->at(d)});
+        gather_range(copies, *from.resident, to.resident->partition.offset(d),
+                     to.resident->partition.counts()[d], {d, to.resident->at(d)});
       devices.send("copy", copies);
     }
   }
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

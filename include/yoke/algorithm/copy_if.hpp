@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/compaction.hpp>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// Returns the number of elements that it kept.
 template <class T, class In, class Predicate>
@@ -44,9 +45,11 @@ partition count_by_device(sweep& items, const Column& source, Predicate pred) {
   return partition(counts);
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// The elements that satisfy `pred`, in order, each on the device where it was.
 ///
@@ -73,4 +76,5 @@ template <detail::input_range In, detail::functor<bool, const detail::value_t<In
   return result.finish(counts);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

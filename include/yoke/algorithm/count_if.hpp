@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/reduce_chunk.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 template <detail::input_range In, detail::functor<bool, const detail::value_t<In>&> Predicate>
 [[nodiscard]] std::size_t count_if(pool_base& pool, const In& in, Predicate pred) {
@@ -11,4 +12,5 @@ template <detail::input_range In, detail::functor<bool, const detail::value_t<In
       .value_or(0);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

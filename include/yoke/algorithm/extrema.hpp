@@ -6,7 +6,8 @@
 #include <optional>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class T, class Index>
 struct candidate {
@@ -64,9 +65,11 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   return all.empty() ? 0 : all.back().value.index;
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// The index of the first smallest element, ignoring NaN; 0 if there is none.
 template <detail::input_range In, detail::comparator<In> Less = ::cuda::std::less<>>
@@ -80,4 +83,5 @@ template <detail::input_range In, detail::comparator<In> Less = ::cuda::std::les
   return detail::extreme_element<true>(pool, in, less);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

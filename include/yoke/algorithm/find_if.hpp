@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/reduce_chunk.hpp>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class In, class Predicate>
 struct index_if {
@@ -32,9 +33,11 @@ std::size_t find_first(pool_base& pool, const char* label, const In& in, Predica
       .value_or(0);
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// The index of the first element that satisfies `pred`, or the size. It reads every element.
 template <detail::input_range In, detail::functor<bool, const detail::value_t<In>&> Predicate>
@@ -52,4 +55,5 @@ template <detail::input_range In, detail::functor<bool, const detail::value_t<In
   return detail::find_first(pool, "all_of", in, pred, false) == std::size(in);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

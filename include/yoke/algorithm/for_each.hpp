@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/sweep.hpp>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class In, class F>
 struct apply_at {
@@ -13,9 +14,11 @@ struct apply_at {
   }
 };
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Calls `f` on every element, in no order. A host range that is not const is copied back.
 template <detail::input_range In, detail::functor<void, detail::element_t<In>&> F>
@@ -30,4 +33,5 @@ void for_each(pool_base& pool, In&& in, F f) {
       });
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -7,7 +7,8 @@
 #include <cstdint>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class Bins>
 struct count_sample {
@@ -74,9 +75,11 @@ void histogram_chunk(chunk& c, Bins samples, std::size_t bins, std::uint64_t* to
 template <class T>
 concept sample_type = std::is_arithmetic_v<T> || is_half<T>;
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Counts the elements in each of `bins` equal parts of [lower, upper). Others, and NaN, are left
 /// out. `bins` is at most 2^24, and is one less than CUB's number of levels.
@@ -111,4 +114,5 @@ histogram_even(pool_base& pool, const In& in, std::size_t bins, Lower lower, Upp
   return counts;
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

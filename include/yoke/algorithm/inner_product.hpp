@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/reduce_chunk.hpp>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// A product in which 16-bit floats are multiplied as floats.
 struct widening_product {
@@ -31,9 +32,11 @@ struct product_at {
   }
 };
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Combines `init` and every multiply(a[i], b[i]) by `add`, which must be associative and commute.
 template <detail::input_range In1, detail::input_range In2, detail::element T,
@@ -56,4 +59,5 @@ template <detail::input_range In1, detail::input_range In2, detail::element T,
   }));
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

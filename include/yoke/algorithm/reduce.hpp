@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/reduce_chunk.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Combines `init` and every element, in no order: `op` must be associative and commute.
 /// The type of `init` is that of the sum.
@@ -12,4 +13,5 @@ template <detail::input_range In, detail::element T = detail::value_t<In>,
   return T(*detail::reduce_range<T>(pool, "reduce", in, detail::unchanged{}, init, op));
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -4,7 +4,8 @@
 
 #include <utility>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// The two ends of a shard after it has been reduced by itself.
 template <class K, class V>
@@ -81,9 +82,11 @@ void reduce_shard_by_key(chunk& c, const K* keys, Values values, K* run_keys, V*
   fetch(c.d, &ends.last_sum, sums + ends.runs - 1);
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// For each run of equal neighbouring keys, its first key and its values combined in order.
 template <detail::stored_range Keys, detail::input_range Values,
@@ -140,4 +143,5 @@ reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equ
   return {run_keys.finish(counts), sums.finish(counts)};
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

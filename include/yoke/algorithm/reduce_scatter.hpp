@@ -7,15 +7,16 @@
 
 #include <optional>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class T, class Op>
 void scatter_reduction(collective_call& call, const shards& copies, const shards& pieces, Op op) {
-  require_one_length("reduce_scatter", copies.cut.counts()[0], pieces.cut.total());
+  require_one_length("reduce_scatter", copies.partition.counts()[0], pieces.partition.total());
   check_overlap("reduce_scatter", pieces, {copies, true});
   for (std::size_t d = 0; d < pieces.data.size(); ++d)
-    call.add_reduction<T>(copies, pieces.cut.offset(d), pieces.cut.counts()[d], {{d, pieces.at(d)}},
-                          op);
+    call.add_reduction<T>(copies, pieces.partition.offset(d), pieces.partition.counts()[d],
+                          {{d, pieces.at(d)}}, op);
   call.run("reduce_scatter");
 }
 
@@ -26,8 +27,8 @@ void reduce_to_memory(pool_base& pool, const G& g, Op op, const partition* used,
   collective_call whole(pool, used);
   const shards& copies = whole.own(g);
   if (pool.size() == 1 && (used == nullptr || used->total() > 0))
-    return copies.download(result, copies.cut, memory_kind::pageable);
-  core& owner = *copies.owner;
+    return copies.download(result, copies.partition, memory_kind::pageable);
+  runtime& owner = *copies.owner;
   const device_span devices = owner.infos();
   std::size_t most = g.size();
   for (const std::size_t d : owner.devices.everyone())
@@ -44,19 +45,21 @@ void reduce_to_memory(pool_base& pool, const G& g, Op op, const partition* used,
   });
   for (std::size_t first = 0; first < g.size(); first += most) {
     window.items = std::min(most, g.size() - first);
-    pieces.cut = plan(throughput_weighted{}, devices, window);
+    pieces.partition = plan(throughput_weighted{}, devices, window);
     collective_call call(pool, used);
     for (std::size_t d = 0; d < devices.size(); ++d)
-      call.add_reduction<T>(copies, first + pieces.cut.offset(d), pieces.cut.counts()[d],
-                            {{d, pieces.at(d)}}, op);
+      call.add_reduction<T>(copies, first + pieces.partition.offset(d),
+                            pieces.partition.counts()[d], {{d, pieces.at(d)}}, op);
     call.run("reduce_to_host");
-    pieces.download(static_cast<T*>(result) + first, pieces.cut, memory_kind::pageable);
+    pieces.download(static_cast<T*>(result) + first, pieces.partition, memory_kind::pageable);
   }
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Combines the copies of `g` element by element into `x`, whose shards may be uneven.
 /// With `used`, only the devices that had items are read. Stream-ordered.
@@ -88,4 +91,5 @@ reduce_to_host(pool_base& pool, const G& g, Op op, const std::optional<partition
   });
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

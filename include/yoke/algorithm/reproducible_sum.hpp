@@ -3,7 +3,8 @@
 #include <yoke/algorithm/detail/exact_sum.hpp>
 #include <yoke/algorithm/detail/partials.hpp>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class T>
 struct add_copies {
@@ -51,9 +52,11 @@ exact_sum<value_t<In>> sum_exactly(pool_base& pool, const In& in) {
 template <class R>
 concept real_range = stored_range<R> && is_floating<value_t<R>> && sizeof(value_t<R>) <= 8;
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// The exact sum of floating-point numbers, rounded once to nearest. So it has the same bits for
 /// every split, device count and backend. NaN, or infinities of both signs, give the one quiet NaN.
@@ -62,4 +65,5 @@ template <detail::real_range In>
   return detail::sum_exactly(pool, in).rounded();
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/scan.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// out[i] combines in[0] to in[i], in order. `op` need only be associative; `out` may be `in`.
 template <detail::input_range In, detail::output_range Out,
@@ -28,4 +29,5 @@ void exclusive_scan(pool_base& pool, const In& in, Out&& out, T init = {}, Op op
   detail::scan<false, T>(pool, in, out, init, op);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -6,14 +6,15 @@
 #include <algorithm>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// Sorts each shard, finds the exact cuts, moves each element once, and merges what arrives.
 template <class K, class V, class Less>
 class sorter {
 public:
   sorter(sweep& items, const column& keys, const column& values, Less less)
-      : items_(items), pool_(items.pool()), split_(keys.resident->cut), shards_(pool_.size()),
+      : items_(items), pool_(items.pool()), split_(keys.resident->partition), shards_(pool_.size()),
         less_(less) {
     for (std::size_t d = 0; d < shards_.size(); ++d)
       shards_[d] = {{reinterpret_cast<K*>(keys.resident->at(d))},
@@ -30,7 +31,7 @@ public:
     });
     require_memory(pool_, "sort", with_merges);
     const storage workspace(pool_.shared_from_this(), partition(bytes), 1, "sort");
-    if (is_spread) pool_.devices.conduct([&](device&) { pool_.transfers.links.decide(); });
+    if (is_spread) pool_.devices.on_coordinator([&](device&) { pool_.transfers.links.decide(); });
 
     const auto come_home = [&] {
       each_shard("sort: copy back",
@@ -53,7 +54,7 @@ private:
   using part = sort_shard<K, V, Less>;
 
   sweep& items_;
-  core& pool_;
+  runtime& pool_;
   const partition& split_;
   std::vector<part> shards_;
   Less less_;
@@ -97,9 +98,11 @@ private:
 template <class R>
 concept sortable = sharded_range<R> && output_range<R>;
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Sorts in place, stably, and keeps the partition. It needs room for a second copy.
 ///
@@ -132,4 +135,5 @@ void stable_sort_by_key(pool_base& pool, Keys&& keys, Values&& values, Less less
   detail::sorter<K, V, decltype(order)>(items, key_column, value_column, order).run();
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/halo.hpp>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class T, class U, class F>
 struct stencil_at {
@@ -15,9 +16,11 @@ struct stencil_at {
   }
 };
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// out[i] = f(the neighbours of in[i]). `f` may read at most `width` elements to each side, which a
 /// debug build asserts. For a grid stored by rows, that is a row's length for five points, and one
@@ -51,12 +54,12 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
     });
   });
   items.pool().on_devices(
-      "stencil: borders", source.resident->cut,
+      "stencil: borders", source.resident->partition,
       [&](shard& s) {
         device& d = access::device_of(s);
         for (const halos::strip& strip : borders.strips[d.index]) {
-          U* const to = reinterpret_cast<U*>(
-              target.resident->at(d.index, strip.first - target.resident->cut.offset(d.index)));
+          U* const to = reinterpret_cast<U*>(target.resident->at(
+              d.index, strip.first - target.resident->partition.offset(d.index)));
           launch(d, strip.count,
                  step{borders.complete<T>(d, strip), to, strip.first, width, returning<U>(f)});
         }
@@ -64,4 +67,5 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
       false);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

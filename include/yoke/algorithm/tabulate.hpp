@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/sweep.hpp>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class T, class F>
 struct assign_at {
@@ -37,9 +38,11 @@ struct progression {
   }
 };
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// out[i] = f(i).
 template <detail::output_range Out, detail::functor<detail::value_t<Out>, std::size_t> F>
@@ -59,4 +62,5 @@ void sequence(pool_base& pool, Out&& out, detail::value_t<Out> init = 0,
   detail::tabulate(pool, "sequence", out, detail::progression<detail::value_t<Out>>{init, step});
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/transform_chunk.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// out[i] = f(in[i]). The two may be one range.
 template <detail::input_range In, detail::output_range Out,
@@ -20,4 +21,5 @@ void transform(pool_base& pool, const In1& in1, const In2& in2, Out&& out, F f) 
   detail::transform_columns(pool, "transform", out, f, detail::reading(in1), detail::reading(in2));
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/reduce_chunk.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Combines `init` and f of every element, in no order: `op` must be associative and commute.
 template <detail::input_range In, detail::element T,
@@ -11,4 +12,5 @@ template <detail::input_range In, detail::element T,
   return T(*detail::reduce_range<T>(pool, "transform_reduce", in, f, init, op));
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -2,7 +2,8 @@
 
 #include <yoke/algorithm/detail/compaction.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// The first element of each run of equal neighbours, in order, as a new vector.
 template <detail::stored_range In, detail::comparator<In> Equal = ::cuda::std::equal_to<>>
@@ -37,4 +38,5 @@ template <detail::stored_range In, detail::comparator<In> Equal = ::cuda::std::e
   return result.finish(counts);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -11,11 +11,12 @@
 #include <string>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// Calls `part(range)` with this rank's share of `in`.
 template <class Key, class In, class Part>
-void on_own_part(team& t, const char* label, In& in, Part part) {
+void on_own_part(cluster_state& t, const char* label, In& in, Part part) {
   if constexpr (numbered<In>) {
     workload work = in.work();
     if (work.name.empty()) work.name = model_name<Key>(label);
@@ -29,7 +30,7 @@ void on_own_part(team& t, const char* label, In& in, Part part) {
 }
 
 template <class T, class In, class F, class Op>
-T reduce_over(team& t, const char* label, const In& in, F f, T init, Op op) {
+T reduce_over(cluster_state& t, const char* label, const In& in, F f, T init, Op op) {
   using A = accumulator_t<T, Op>;
   seed<A> own{};
   on_own_part<void(F, T, Op)>(t, label, in, [&](const auto& range) {
@@ -41,20 +42,22 @@ T reduce_over(team& t, const char* label, const In& in, F f, T init, Op op) {
   for (const seed<A>& sum : t.ranks.world.gather(own))
     if (sum.is_present) parts.push_back({0, sum.value});
   t.ranks.together(label, [&] { // On one rank, since unlike devices may round differently.
-    const auto turn = core_of(t.pool).turn();
-    if (t.ranks.world.rank() == 0) accumulate(core_of(t.pool), 0, parts, accumulating<T>(op));
+    const auto lock = runtime_of(t.pool).lock();
+    if (t.ranks.world.rank() == 0) accumulate(runtime_of(t.pool), 0, parts, accumulating<T>(op));
   });
   t.ranks.world.broadcast(std::as_writable_bytes(std::span(&parts.back().value, 1)), 0);
   return T(parts.back().value);
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 template <detail::input_range In, detail::functor<void, detail::element_t<In>&> F>
 void for_each(cluster& all, In&& in, F f) {
-  detail::team& t = detail::access::inside(all);
+  detail::cluster_state& t = detail::access::inside(all);
   detail::on_own_part<F>(t, "for_each", in, [&](auto& range) { yoke::for_each(t.pool, range, f); });
 }
 
@@ -75,7 +78,7 @@ template <detail::input_range In, detail::element T,
 /// The same bits as on one device, however the elements are spread over the ranks.
 template <detail::real_range In>
 [[nodiscard]] detail::value_t<In> reproducible_sum(cluster& all, const In& in) {
-  detail::team& t = detail::access::inside(all);
+  detail::cluster_state& t = detail::access::inside(all);
   detail::exact_sum<detail::value_t<In>> own{}, total{};
   t.ranks.together("reproducible_sum to " + detail::type_text<detail::value_t<In>>(),
                    [&] { own = detail::sum_exactly(t.pool, in); });
@@ -85,4 +88,5 @@ template <detail::real_range In>
   return total.rounded();
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

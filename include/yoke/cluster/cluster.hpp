@@ -1,13 +1,14 @@
 #pragma once
 
-#include <yoke/cluster/team.hpp>
+#include <yoke/detail/cluster/cluster_state.hpp>
 
 #include <concepts>
 #include <memory>
 #include <string>
 #include <vector>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 struct cluster_options {
   /// Ranks that give one name share a machine. Left empty, it is MPI's processor name.
@@ -23,7 +24,7 @@ public:
   /// Ranks of one machine with default pools divide its GPUs here, so make the cluster before
   /// using the pool. Ranks that still share a GPU, or the system's memory, divide that memory.
   cluster(pool_base& pool, MPI_Comm comm, cluster_options options = {})
-      : team_(std::make_unique<detail::team>(pool, comm, std::move(options.machine))) {}
+      : state_(std::make_unique<detail::cluster_state>(pool, comm, std::move(options.machine))) {}
 
   [[nodiscard]] std::size_t rank() const { return inside().ranks.world.rank(); }
   [[nodiscard]] std::size_t ranks() const { return inside().ranks.world.size(); }
@@ -45,24 +46,24 @@ public:
       detail::job j;
       j.work = own.work;
       j.body = std::ref(body);
-      j.placed = &own.split;
+      j.partition = &own.split;
       j.first = own.first;
       j.teaches = false;
-      detail::core_of(team_->pool).run(j);
+      detail::runtime_of(state_->pool).run(j);
     });
   }
 
   template <std::invocable<shard&> Body>
   void each_device(Body&& body) {
     inside().ranks.together("each_device", [&] {
-      team_->pool.each_device(body);
-      team_->pool.wait();
+      state_->pool.each_device(body);
+      state_->pool.wait();
     });
   }
 
   /// The cluster's own work, and the devices, links and traffic of every rank.
   [[nodiscard]] pool_report report() {
-    detail::team& t = inside();
+    detail::cluster_state& t = inside();
     pool_report own, all;
     t.ranks.together("report", [&] { own = t.pool.report(); });
     own.bytes.between_machines = t.sent_bytes;
@@ -70,18 +71,18 @@ public:
     std::size_t r = 0;
     for (const std::string& packed : t.ranks.world.gather(detail::pack(own)))
       merge(all, detail::unpack<pool_report>(packed), r++);
-    detail::explain(all, t.history, detail::core_of(t.pool).policy->learns);
+    detail::explain(all, t.history, detail::runtime_of(t.pool).policy->learns);
     return all;
   }
 
 private:
   friend detail::access;
 
-  std::unique_ptr<detail::team> team_;
+  std::unique_ptr<detail::cluster_state> state_;
 
-  [[nodiscard]] detail::team& inside() const {
-    if (!team_) throw invalid_argument("this cluster was moved from.");
-    return *team_;
+  [[nodiscard]] detail::cluster_state& inside() const {
+    if (!state_) throw invalid_argument("this cluster was moved from.");
+    return *state_;
   }
 
   static void merge(pool_report& all, pool_report part, std::size_t rank) {
@@ -102,4 +103,5 @@ private:
   }
 };
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -12,7 +12,8 @@
 #include <span>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// Combines ranks' host buffers in order. Each rank folds a slice, on a device, and shares it.
 class rank_combiner {
@@ -20,7 +21,7 @@ public:
   std::exception_ptr thrown; ///< A rank that fails goes on exchanging, so that nobody waits for it.
   std::size_t sent_bytes = 0;
 
-  rank_combiner(core& pool, std::size_t element_bytes, folder fold)
+  rank_combiner(runtime& pool, std::size_t element_bytes, combine_fn fold)
       : pool_(pool), element_bytes_(element_bytes), fold_(std::move(fold)) {}
 
   /// Only ranks that `give` are read. Returns whether any did.
@@ -32,13 +33,14 @@ public:
     for (std::size_t at = 0; at < n && givers.total() > 0; at += most) {
       const std::size_t count = std::min(most, n - at);
       const partition slices =
-          partition(solve(std::vector(ranks.size(), lane{.cap = count}), count)) * element_bytes_;
+          partition(solve(std::vector(ranks.size(), device_cost{.cap = count}), count)) *
+          element_bytes_;
       const std::size_t own = slices.counts()[ranks.rank()];
       std::byte* const data = &values[at * element_bytes_];
       std::vector<std::byte> rows(own * givers.total());
       ranks.transpose(data, slices * gives, rows.data(), givers * own);
       if (!thrown)
-        thrown = quorum::attempt(
+        thrown = rank_consensus::attempt(
             [&] { fold(rows, givers.total(), data + slices.offset(ranks.rank())); });
       ranks.share(data, slices);
       sent_bytes += (gives ? slices.total() - own : 0) + own * (ranks.size() - 1);
@@ -47,12 +49,12 @@ public:
   }
 
 private:
-  core& pool_;
+  runtime& pool_;
   std::size_t element_bytes_;
-  folder fold_;
+  combine_fn fold_;
 
   void fold(const std::vector<std::byte>& rows, std::size_t row_count, std::byte* result) {
-    const auto turn = pool_.turn();
+    const auto lock = pool_.lock();
     pool_.on_devices(
         "all_reduce: ranks", only_on(0, pool_.size()),
         [&](shard& s) {
@@ -92,16 +94,19 @@ void convert_copies(pool_base& pool, const From& from, To& to) {
 
 /// Writes `bytes` to every copy of `g` on this rank, and agrees that all ranks could.
 template <class G>
-void finish_copies(team& t, const std::string& call, G& g, const std::vector<std::byte>& bytes) {
+void finish_copies(cluster_state& t, const std::string& call, G& g,
+                   const std::vector<std::byte>& bytes) {
   t.ranks.together(call, [&] {
     access::inside(g).upload(bytes.data(), true);
     t.pool.wait();
   });
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Leaves the same bits in every copy on every rank, combined in the order of the devices.
 /// `used` is what cluster::run returned: only devices that had items are read. It waits.
@@ -109,7 +114,7 @@ template <detail::writable_copies G, detail::combines<G> Op>
 void all_reduce(cluster& all, G&& g, Op op, const std::optional<partition>& used = {}) {
   using namespace detail;
   using T = copy_value_t<G>;
-  team& t = access::inside(all);
+  cluster_state& t = access::inside(all);
   const std::string call =
       text({"all_reduce of ", g.size(), " elements of ", type_text<T>(), " by ",
             operator_name(portable(op)), used && used->total() == 0 ? " from no device" : ""});
@@ -128,8 +133,8 @@ void all_reduce(cluster& all, G&& g, Op op, const std::optional<partition>& used
   std::vector<std::byte> bytes;
   bool gives = false;
   t.ranks.together(call, [&] {
-    access::inside(g).require_pool(core_of(t.pool));
-    const partition own = used ? t.own_part(*used) : core_of(t.pool).one_each();
+    access::inside(g).require_pool(runtime_of(t.pool));
+    const partition own = used ? t.own_part(*used) : runtime_of(t.pool).one_each();
     if (stays_local) return all_reduce(t.pool, g, op, own);
     bytes.resize(g.size() * sizeof(T));
     gives = own.total() > 0;
@@ -137,7 +142,7 @@ void all_reduce(cluster& all, G&& g, Op op, const std::optional<partition>& used
   });
   if (stays_local) return;
 
-  rank_combiner ranks(core_of(t.pool), sizeof(T), folder_for<T>(op));
+  rank_combiner ranks(runtime_of(t.pool), sizeof(T), combine_fn_for<T>(op));
   gives = ranks.combine(*t.machine, bytes, gives);
   ranks.sent_bytes = 0;
   if (t.machine->rank() == 0) ranks.combine(*t.leaders, bytes, gives);
@@ -151,21 +156,21 @@ void all_reduce(cluster& all, G&& g, Op op, const std::optional<partition>& used
 template <detail::writable_copies G>
 void broadcast(cluster& all, G&& g, std::size_t root = 0) {
   using namespace detail;
-  team& t = access::inside(all);
+  cluster_state& t = access::inside(all);
   const std::string call =
       text({"broadcast of ", g.size() * sizeof(copy_value_t<G>), " bytes from device ", root});
   std::vector<std::byte> bytes;
   t.ranks.together(call, [&] {
     const shards& copies = access::inside(g);
-    copies.require_pool(core_of(t.pool));
+    copies.require_pool(runtime_of(t.pool));
     require_device(root, all.size());
     bytes.resize(g.size() * copies.element_bytes);
     if (const std::size_t local = root - all.first_device(); local < t.pool.size())
       copies.download(bytes.data(), only_on(local, t.pool.size(), g.size()), memory_kind::pageable);
   });
-  const std::size_t rank = team::holder(t.devices_by_rank, root),
-                    home = team::holder(t.ranks_by_machine, rank);
-  const bool is_home = home == team::holder(t.ranks_by_machine, all.rank());
+  const std::size_t rank = cluster_state::holder(t.devices_by_rank, root),
+                    home = cluster_state::holder(t.ranks_by_machine, rank);
+  const bool is_home = home == cluster_state::holder(t.ranks_by_machine, all.rank());
   if (is_home) t.machine->broadcast(bytes, rank - t.ranks_by_machine.offset(home));
   if (t.machine->rank() == 0) t.leaders->broadcast(bytes, home);
   if (t.machine->rank() == 0 && !is_home) t.sent_bytes += bytes.size();
@@ -173,4 +178,5 @@ void broadcast(cluster& all, G&& g, std::size_t root = 0) {
   finish_copies(t, call, g, bytes);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

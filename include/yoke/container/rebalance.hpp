@@ -1,7 +1,7 @@
 #pragma once
 
 #include <yoke/container/redistribute.hpp>
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
 #include <array>
@@ -10,15 +10,15 @@
 #include <span>
 #include <vector>
 
-namespace yoke {
-namespace detail {
+namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given);
 
 } // namespace YOKE_ABI
-} // namespace detail
+} // namespace yoke::detail
 
+namespace yoke {
 inline namespace YOKE_ABI {
 
 /// Moves vectors that line up to the split that the work so far says is best, if that pays: the
@@ -36,7 +36,8 @@ bool rebalance(pool_base& pool, sharded_vector<T>& x, sharded_vector<More>&... m
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// The same cut, counted in rows of `width`, which divides every count.
 inline partition in_rows(const partition& cut, std::size_t width) {
@@ -57,26 +58,26 @@ inline bool lines_up(const partition& a, const partition& b) {
 /// Chooses a new split for vectors that line up, from the work that has run on them.
 class rebalancer {
 public:
-  rebalancer(core& pool, std::span<storage* const> vectors) : pool_(pool), vectors_(vectors) {
-    const partition& first = vectors[0]->cut;
+  rebalancer(runtime& pool, std::span<storage* const> vectors) : pool_(pool), vectors_(vectors) {
+    const partition& first = vectors[0]->partition;
     std::size_t rows = 0;
     for (const storage* v : vectors) {
-      if (!lines_up(first, v->cut))
+      if (!lines_up(first, v->partition))
         throw invalid_argument(
             text({"rebalance was given vectors split ", partition_text(first), " and ",
-                  partition_text(v->cut),
+                  partition_text(v->partition),
                   ", which do not line up. Call it for each, or use yoke::redistribute."}));
-      rows = std::gcd(rows, v->cut.total() / v->cut.width());
+      rows = std::gcd(rows, v->partition.total() / v->partition.width());
     }
-    for (resident_use& use : pool.keeper.history.resident) {
-      if (!lines_up(first, use.cut)) continue;
+    for (resident_use& use : pool.collector.history.resident) {
+      if (!lines_up(first, use.partition)) continue;
       uses_.push_back(&use);
-      rows = std::gcd(rows, use.cut.total() / use.cut.width());
+      rows = std::gcd(rows, use.partition.total() / use.partition.width());
     }
     now_ = in_rows(first, first.total() / rows);
     work_.items = rows;
     for (const storage* v : vectors)
-      work_.bytes_per_item += v->cut.total() / rows * v->element_bytes;
+      work_.bytes_per_item += v->partition.total() / rows * v->element_bytes;
   }
 
   bool run() {
@@ -88,13 +89,13 @@ public:
       if (best == now_) return false;
       std::vector<partition> next;
       for (const storage* v : vectors_)
-        next.push_back(scaled(best, v->cut));
+        next.push_back(scaled(best, v->partition));
       move_vectors(pool_, vectors_, next);
     } catch (const capacity_error&) { // There is no room for new shards beside the old.
       return false;
     }
     for (resident_use* use : uses_) // Older work weighs less from now on.
-      *use = {use->name, scaled(best, use->cut), (use->calls + 1) / 2};
+      *use = {use->name, scaled(best, use->partition), (use->calls + 1) / 2};
     return true;
   }
 
@@ -102,7 +103,7 @@ private:
   /// Whoever rebalances means to iterate. A move must be repaid within this many more calls.
   static constexpr double horizon = 1000;
 
-  core& pool_;
+  runtime& pool_;
   std::span<storage* const> vectors_;
   std::vector<resident_use*> uses_;
   partition now_;
@@ -115,9 +116,9 @@ private:
   }
 
   partition fastest() {
-    const std::vector<lane> lanes = summed_lanes();
-    partition best = split_over(lanes, pool_.infos(), work_);
-    return pays(lanes, best) ? best : now_;
+    const std::vector<device_cost> device_costs = summed_costs();
+    partition best = split_over(device_costs, pool_.infos(), work_);
+    return pays(device_costs, best) ? best : now_;
   }
 
   /// The vectors' own memory counts as free, or a policy that follows memory would never settle.
@@ -129,24 +130,24 @@ private:
   }
 
   /// The cost of a row for one call of the commonest work, and the others in proportion.
-  std::vector<lane> summed_lanes() {
-    std::vector<lane> sum(pool_.size(), {.step = 0, .cap = 1});
+  std::vector<device_cost> summed_costs() {
+    std::vector<device_cost> sum(pool_.size(), {.step = 0, .cap = 1});
     const auto most_calls =
         static_cast<double>(std::ranges::max(uses_, {}, &resident_use::calls)->calls);
     double noise = 0, weights = 0;
     for (const resident_use* use : uses_) {
       workload work;
-      work.items = use->cut.total();
+      work.items = use->partition.total();
       work.name = use->name;
-      const std::vector<lane> lanes = pool_.policy->lanes(pool_.infos(), work);
+      const std::vector<device_cost> device_costs = pool_.policy->device_costs(pool_.infos(), work);
       const double often = static_cast<double>(use->calls) / most_calls;
-      const auto record = pool_.keeper.history.records.find(use->name);
+      const auto record = pool_.collector.history.records.find(use->name);
       for (std::size_t d = 0; d < sum.size(); ++d) {
-        sum[d].fixed += often * lanes[d].fixed;
-        sum[d].step += often * lanes[d].step * static_cast<double>(work.items) /
+        sum[d].fixed += often * device_costs[d].fixed;
+        sum[d].step += often * device_costs[d].step * static_cast<double>(work.items) /
                        static_cast<double>(work_.items);
-        sum[d].cap &= lanes[d].cap;
-        if (record == pool_.keeper.history.records.end()) continue;
+        sum[d].cap &= device_costs[d].cap;
+        if (record == pool_.collector.history.records.end()) continue;
         const work_record::share& share = record->second.shares[d];
         noise += often * share.seconds * share.noise;
         weights += often * share.seconds;
@@ -156,13 +157,14 @@ private:
     return sum;
   }
 
-  [[nodiscard]] bool pays(const std::vector<lane>& lanes, const partition& best) const {
+  [[nodiscard]] bool pays(const std::vector<device_cost>& device_costs,
+                          const partition& best) const {
     const device_span devices = pool_.infos();
     double before = 0, after = 0, moving = 0;
-    for (std::size_t d = 0; d < lanes.size(); ++d) {
+    for (std::size_t d = 0; d < device_costs.size(); ++d) {
       const std::size_t old_rows = now_.counts()[d], new_rows = best.counts()[d];
-      if (old_rows > 0) before = std::max(before, lanes[d].finish<double>(old_rows));
-      if (new_rows > 0) after = std::max(after, lanes[d].finish<double>(new_rows));
+      if (old_rows > 0) before = std::max(before, device_costs[d].finish<double>(old_rows));
+      if (new_rows > 0) after = std::max(after, device_costs[d].finish<double>(new_rows));
       const std::size_t begin = std::max(now_.offset(d), best.offset(d));
       const std::size_t kept =
           std::max(std::min(now_.offset(d + 1), best.offset(d + 1)), begin) - begin;
@@ -177,16 +179,17 @@ private:
 };
 
 YOKE_INLINE bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given) {
-  core& owner = core_of(pool);
-  const auto turn = owner.turn();
+  runtime& owner = runtime_of(pool);
+  const auto lock = owner.lock();
   std::vector<storage*> vectors;
   for (storage* v : given) {
     v->require_pool(owner);
-    if (v->cut.total() > 0 && std::ranges::count(vectors, v) == 0) vectors.push_back(v);
+    if (v->partition.total() > 0 && std::ranges::count(vectors, v) == 0) vectors.push_back(v);
   }
   owner.wait();
   return !vectors.empty() && rebalancer(owner, vectors).run();
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

@@ -1,15 +1,14 @@
 #pragma once
 
 #include <yoke/container/sharded_vector.hpp>
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
 #include <memory>
 #include <span>
 #include <vector>
 
-namespace yoke {
-namespace detail {
+namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 /// Adds the copies that bring elements [first, first + count) of `from` to one place.
@@ -17,11 +16,13 @@ void gather_range(exchange& e, const shards& from, std::size_t first, std::size_
                   flow::target to);
 
 /// Moves all of the vectors or none.
-void move_vectors(core& pool, std::span<storage* const> vectors, std::span<const partition> next);
+void move_vectors(runtime& pool, std::span<storage* const> vectors,
+                  std::span<const partition> next);
 
 } // namespace YOKE_ABI
-} // namespace detail
+} // namespace yoke::detail
 
+namespace yoke {
 inline namespace YOKE_ABI {
 
 /// Moves the vector's elements to the partition `where`, keeping their order.
@@ -29,16 +30,16 @@ inline namespace YOKE_ABI {
 /// A device whose shard changes needs room for the old and the new at once.
 template <class T>
 void redistribute(pool_base& pool, sharded_vector<T>& x, const partition& where) {
-  detail::core& core = detail::core_of(pool);
-  const auto turn = core.turn();
+  detail::runtime& runtime = detail::runtime_of(pool);
+  const auto lock = runtime.lock();
   detail::storage* const vector = &detail::access::inside(x);
-  vector->require_pool(core);
-  detail::require_devices(where, core.size());
+  vector->require_pool(runtime);
+  detail::require_devices(where, runtime.size());
   if (where.total() != x.size())
     throw invalid_argument(
         detail::text({"the partition ", detail::partition_text(where), " has ", where.total(),
                       " items, but the vector has ", x.size(), "."}));
-  detail::move_vectors(core, {&vector, 1}, {&where, 1});
+  detail::move_vectors(runtime, {&vector, 1}, {&where, 1});
 }
 
 } // namespace YOKE_ABI
@@ -46,15 +47,16 @@ void redistribute(pool_base& pool, sharded_vector<T>& x, const partition& where)
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
                               flow::target to) {
   for (std::size_t d = 0; d < from.data.size(); ++d) {
-    const std::size_t begin = std::max(first, from.cut.offset(d)),
-                      end = std::min(first + count, from.cut.offset(d + 1));
+    const std::size_t begin = std::max(first, from.partition.offset(d)),
+                      end = std::min(first + count, from.partition.offset(d + 1));
     if (begin >= end) continue;
-    e.add_copy({d, from.at(d, begin - from.cut.offset(d))},
+    e.add_copy({d, from.at(d, begin - from.partition.offset(d))},
                {to.device, to.data + (begin - first) * from.element_bytes},
                (end - begin) * from.element_bytes);
   }
@@ -68,22 +70,23 @@ inline partition changed_shards(const partition& now, const partition& next) {
   return partition(std::move(counts));
 }
 
-YOKE_INLINE void move_vectors(core& pool, std::span<storage* const> vectors,
+YOKE_INLINE void move_vectors(runtime& pool, std::span<storage* const> vectors,
                               std::span<const partition> next) {
   std::vector<std::unique_ptr<storage>> fresh;
   exchange copies;
   for (std::size_t v = 0; v < vectors.size(); ++v) {
     const storage& old = *vectors[v];
     const storage& made = *fresh.emplace_back(std::make_unique<storage>(
-        old.owner, changed_shards(old.cut, next[v]), old.element_bytes,
+        old.owner, changed_shards(old.partition, next[v]), old.element_bytes,
         "redistributing, which keeps the old shards until the new are full,"));
     for (const std::size_t d : pool.devices.everyone())
-      gather_range(copies, old, next[v].offset(d), made.cut.counts()[d], {d, made.at(d)});
+      gather_range(copies, old, next[v].offset(d), made.partition.counts()[d], {d, made.at(d)});
   }
   pool.send("redistribute", copies);
   for (std::size_t v = 0; v < vectors.size(); ++v)
     vectors[v]->adopt(*fresh[v], next[v]);
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

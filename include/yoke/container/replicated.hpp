@@ -1,7 +1,7 @@
 #pragma once
 
 #include <yoke/container/sharded_view.hpp>
-#include <yoke/container/storage.hpp>
+#include <yoke/detail/container/storage.hpp>
 
 #include <cuda/std/span>
 
@@ -9,24 +9,24 @@
 #include <memory>
 #include <vector>
 
-namespace yoke {
-namespace detail {
+namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 template <class T>
 ::cuda::std::span<T> copy_on(const shards& x, const shard& s) {
   x.require_pool(s);
-  return {reinterpret_cast<T*>(x.at(s.device())), x.cut.counts()[0]};
+  return {reinterpret_cast<T*>(x.at(s.device())), x.partition.counts()[0]};
 }
 
 template <class T>
 std::vector<T> copy_to_host(const shards& x, std::size_t device) {
-  return x.to_vector<T>(only_on(device, x.data.size(), x.cut.counts()[0]));
+  return x.to_vector<T>(only_on(device, x.data.size(), x.partition.counts()[0]));
 }
 
 } // namespace YOKE_ABI
-} // namespace detail
+} // namespace yoke::detail
 
+namespace yoke {
 inline namespace YOKE_ABI {
 
 /// A full copy of one buffer on each device of a pool: weights, gradients, a table.
@@ -48,7 +48,7 @@ public:
 
   /// Of one copy.
   [[nodiscard]] std::size_t size() const noexcept {
-    return storage_ ? storage_->cut.counts()[0] : 0;
+    return storage_ ? storage_->partition.counts()[0] : 0;
   }
 
   /// The copy on this shard's device.
@@ -65,7 +65,7 @@ public:
   /// Overwrites every copy with as many values, which are free again on return.
   template <detail::host_range_of<T> R>
   void assign(const R& values) {
-    detail::shards::require_length(std::size(values), inside().cut.counts()[0]);
+    detail::shards::require_length(std::size(values), inside().partition.counts()[0]);
     storage_->upload(std::data(values), true);
   }
 
@@ -103,7 +103,7 @@ public:
   replicated_view(const pool_base& pool, std::initializer_list<::cuda::std::span<T>> buffers)
       : replicated_view(detail::view_buffers<T>(pool, buffers)) {}
 
-  [[nodiscard]] std::size_t size() const { return inside().cut.counts()[0]; }
+  [[nodiscard]] std::size_t size() const { return inside().partition.counts()[0]; }
   [[nodiscard]] ::cuda::std::span<T> on(const shard& s) const {
     return detail::copy_on<T>(inside(), s);
   }
@@ -117,9 +117,10 @@ private:
   detail::shards shards_;
 
   explicit replicated_view(detail::shards buffers) : shards_(std::move(buffers)) {
-    if (std::ranges::min(shards_.cut.counts()) != std::ranges::max(shards_.cut.counts()))
+    if (std::ranges::min(shards_.partition.counts()) !=
+        std::ranges::max(shards_.partition.counts()))
       throw invalid_argument("the buffers of a replicated_view must have one length, but have " +
-                             detail::partition_text(shards_.cut) + ".");
+                             detail::partition_text(shards_.partition) + ".");
   }
 
   [[nodiscard]] const detail::shards& inside() const {

@@ -1,14 +1,15 @@
 #pragma once
 
 #include <yoke/container/sharded_view.hpp>
-#include <yoke/container/storage.hpp>
+#include <yoke/detail/container/storage.hpp>
 
 #include <cuda/std/span>
 
 #include <memory>
 #include <vector>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// One vector whose consecutive runs lie on the devices of a pool. It may outlive the pool.
 ///
@@ -21,8 +22,8 @@ public:
 
   /// Zeroed.
   sharded_vector(const pool_base& pool, std::size_t n) {
-    const auto turn = detail::core_of(pool).turn();
-    *this = sharded_vector(pool, detail::place_vector(detail::core_of(pool), n, sizeof(T)));
+    const auto lock = detail::runtime_of(pool).lock();
+    *this = sharded_vector(pool, detail::place_vector(detail::runtime_of(pool), n, sizeof(T)));
   }
 
   /// Zeroed.
@@ -33,9 +34,9 @@ public:
 
   template <detail::host_range_of<T> R>
   sharded_vector(const pool_base& pool, const R& values) {
-    const auto turn = detail::core_of(pool).turn();
+    const auto lock = detail::runtime_of(pool).lock();
     *this = sharded_vector(
-        pool, values, detail::place_vector(detail::core_of(pool), std::size(values), sizeof(T)));
+        pool, values, detail::place_vector(detail::runtime_of(pool), std::size(values), sizeof(T)));
   }
 
   template <detail::host_range_of<T> R>
@@ -45,8 +46,10 @@ public:
     assign(values);
   }
 
-  [[nodiscard]] std::size_t size() const noexcept { return storage_ ? storage_->cut.total() : 0; }
-  [[nodiscard]] const yoke::partition& partition() const { return inside().cut; }
+  [[nodiscard]] std::size_t size() const noexcept {
+    return storage_ ? storage_->partition.total() : 0;
+  }
+  [[nodiscard]] const yoke::partition& partition() const { return inside().partition; }
 
   /// Exactly this shard's rows, from 0. Throws unless the vector's partition is the running one
   /// times a whole number.
@@ -63,7 +66,7 @@ public:
   /// Overwrites it with as many values, which are free again on return.
   template <detail::host_range_of<T> R>
   void assign(const R& values) {
-    detail::shards::require_length(std::size(values), inside().cut.total());
+    detail::shards::require_length(std::size(values), inside().partition.total());
     storage_->upload(std::data(values), false);
   }
 
@@ -73,7 +76,7 @@ private:
   std::unique_ptr<detail::storage> storage_;
 
   explicit sharded_vector(std::unique_ptr<detail::storage> filled) : storage_(std::move(filled)) {
-    const auto turn = storage_->owner->turn();
+    const auto lock = storage_->owner->lock();
     storage_->list();
   }
 
@@ -92,4 +95,5 @@ template <detail::host_range R, class... Where>
 sharded_vector(const pool_base&, const R&, Where...)
     -> sharded_vector<std::remove_const_t<detail::pointee_t<const R>>>;
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

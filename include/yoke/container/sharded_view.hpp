@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/container/storage.hpp>
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/container/storage.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 
 #include <cuda/std/span>
 
@@ -10,8 +10,7 @@
 #include <type_traits>
 #include <vector>
 
-namespace yoke {
-namespace detail {
+namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 template <class T>
@@ -44,7 +43,7 @@ shards view_buffers(const pool_base& pool, Buffers& buffers) {
     view.data.push_back(
         reinterpret_cast<std::byte*>(const_cast<std::remove_const_t<T>*>(raw_pointer(b.data()))));
   }
-  view.cut = partition(std::move(counts));
+  view.partition = partition(std::move(counts));
   require_own_buffers(view);
   return view;
 }
@@ -54,22 +53,23 @@ template <class T>
 ::cuda::std::span<T> rows_of(const shards& x, const shard& s) {
   x.require_pool(s);
   const placement& place = access::place_of(s);
-  if (place.running == nullptr)
+  if (place.partition == nullptr)
     throw invalid_argument("x.on(s) needs a shard with a fixed run of items, which each_device and "
                            "dynamic work do not have. Use pool.run(x.partition(), body).");
-  const std::size_t width = width_between(*place.running, x.cut);
+  const std::size_t width = width_between(*place.partition, x.partition);
   if (width == 0)
     throw invalid_argument(
-        text({"a vector split ", partition_text(x.cut), " does not line up with the running split ",
-              partition_text(*place.running),
+        text({"a vector split ", partition_text(x.partition),
+              " does not line up with the running split ", partition_text(*place.partition),
               ". Use pool.run(x.partition(), body), or move it with yoke::redistribute."}));
-  const std::size_t row = place.begin - place.first - place.running->offset(s.device());
+  const std::size_t row = place.begin - place.first - place.partition->offset(s.device());
   return {reinterpret_cast<T*>(x.at(s.device(), row * width)), place.size * width};
 }
 
 } // namespace YOKE_ABI
-} // namespace detail
+} // namespace yoke::detail
 
+namespace yoke {
 inline namespace YOKE_ABI {
 
 /// Your own buffers, one on each device, seen as one vector. It owns and copies nothing.
@@ -88,13 +88,13 @@ public:
   sharded_view(const pool_base& pool, std::initializer_list<::cuda::std::span<T>> buffers)
       : shards_(detail::view_buffers<T>(pool, buffers)) {}
 
-  [[nodiscard]] std::size_t size() const noexcept { return shards_.cut.total(); }
-  [[nodiscard]] const yoke::partition& partition() const noexcept { return shards_.cut; }
+  [[nodiscard]] std::size_t size() const noexcept { return shards_.partition.total(); }
+  [[nodiscard]] const yoke::partition& partition() const noexcept { return shards_.partition; }
   [[nodiscard]] ::cuda::std::span<T> on(const shard& s) const {
     return detail::rows_of<T>(inside(), s);
   }
   [[nodiscard]] std::vector<value_type> to_host() const {
-    return inside().template to_vector<value_type>(shards_.cut);
+    return inside().template to_vector<value_type>(shards_.partition);
   }
 
 private:
@@ -116,20 +116,21 @@ sharded_view(const pool_base&, Buffers&&) -> sharded_view<detail::buffer_element
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE void require_own_buffers(const shards& view) {
-  core& pool = *view.owner;
-  const auto turn = pool.turn();
+  runtime& pool = *view.owner;
+  const auto lock = pool.lock();
   if (view.data.size() != pool.size())
     throw invalid_argument(text({"a view was given ", view.data.size(), " buffers for ",
                                  pool.size(), " devices. Give one for each, empty if need be."}));
-  pool.devices.conduct([&](device& conductor) {
+  pool.devices.on_coordinator([&](device& coordinator) {
     for (const std::size_t i : pool.devices.everyone()) {
-      if (view.cut.counts()[i] == 0) continue;
+      if (view.partition.counts()[i] == 0) continue;
       const device& d = pool.devices[i];
       const location found =
-          view.data[i] != nullptr ? conductor.api.locate(view.data[i]) : location{};
+          view.data[i] != nullptr ? coordinator.api.locate(view.data[i]) : location{};
       if (!d.is_gpu() && found.kind == memory_kind::managed)
         pool.devices.ranges.require_cpu_access_to_managed();
       const bool is_right =
@@ -146,5 +147,6 @@ YOKE_INLINE void require_own_buffers(const shards& view) {
   });
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

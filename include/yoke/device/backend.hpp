@@ -44,11 +44,12 @@ namespace yoke {
 /// cudaStream_t, under a name that needs no CUDA. A CPU device's is null.
 using stream_handle = CUstream_st*;
 
-namespace detail {
+} // namespace yoke
+
+namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 inline constexpr bool has_gpu = YOKE_HAS_GPU, has_cpu = YOKE_HAS_CPU;
 
 } // namespace YOKE_ABI
-} // namespace detail
-} // namespace yoke
+} // namespace yoke::detail

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/device/backend.hpp>
-#include <yoke/plan/compilation.hpp>
 #include <yoke/plan/device_info.hpp>
 
 #include <vector>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Every visible GPU, then the CPU if the backend can use it.
 ///
@@ -14,12 +15,14 @@ namespace yoke::inline YOKE_ABI {
 /// total.
 [[nodiscard]] std::vector<device_info> list_devices();
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke
 
 #if YOKE_DEFINITIONS
-#include <yoke/device/discovery.hpp>
+#include <yoke/detail/device/discovery.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE std::vector<device_info> list_devices() {
   std::vector<device_info> devices = detail::find_gpus().gpus;
@@ -29,5 +32,6 @@ YOKE_INLINE std::vector<device_info> list_devices() {
   return devices;
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke
 #endif

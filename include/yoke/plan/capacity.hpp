@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/policy.hpp>
 
@@ -10,8 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke {
-namespace detail {
+namespace yoke::detail {
 
 void validate(const workload& work);
 
@@ -44,7 +43,9 @@ std::vector<std::size_t> available_memory(device_span devices);
 [[noreturn]] void throw_shortfall(device_span devices, const workload& work,
                                   std::span<const std::size_t> held);
 
-} // namespace detail
+} // namespace yoke::detail
+
+namespace yoke {
 
 /// The largest batch of such items that fits on the devices in one pass; at most 2^63. It is a
 /// whole number of grains, unless not even one grain fits.

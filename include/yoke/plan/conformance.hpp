@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/plan/plan.hpp>
 
 #include <concepts>
@@ -32,7 +32,9 @@ struct conformance_result {
   }
 };
 
-namespace detail {
+} // namespace yoke
+
+namespace yoke::detail {
 
 /// Makes machines and workloads from a seed, the same on every platform.
 class case_maker {
@@ -58,14 +60,14 @@ std::string check_case(Policy& policy, device_span devices, const workload& work
     try {
       p = plan(policy, devices, work);
     } catch (const capacity_error& refusal) { // Right only if the devices that it may use are full.
-      std::vector<lane> lanes(devices.size(), {.cap = 1});
+      std::vector<device_cost> device_costs(devices.size(), {.cap = 1});
       if constexpr (!has_split<Policy>)
         if (std::ranges::any_of(devices, &device_info::available_memory))
-          lanes = lanes_of(policy, devices, work);
+          device_costs = device_costs_of(policy, devices, work);
       std::size_t room = 0;
       for (std::size_t i = 0; i < devices.size(); ++i)
         if (devices[i].available_memory > 0)
-          room = saturating_sum(room, lanes[i].cap * items_that_fit(devices[i], work));
+          room = saturating_sum(room, device_costs[i].cap * items_that_fit(devices[i], work));
       const bool fits = room >= work.items || (work.multi_pass && room > 0);
       return fits ? text({"it refused work that fits: ", refusal.what()}) : "";
     }
@@ -81,7 +83,9 @@ std::string check_case(Policy& policy, device_span devices, const workload& work
   return "";
 }
 
-} // namespace detail
+} // namespace yoke::detail
+
+namespace yoke {
 
 /// Tries a policy on generated machines and workloads. It needs no GPU and no test framework.
 ///

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/plan/compilation.hpp>
-#include <yoke/plan/text.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/text.hpp>
 
 #include <cstddef>
 #include <cstdint>
@@ -29,7 +29,9 @@ struct device_info {
   bool integrated = false;    ///< A GPU that uses the system's memory, as on Jetson.
 };
 
-namespace detail {
+} // namespace yoke
+
+namespace yoke::detail {
 
 std::string_view short_name(const device_info& device);
 
@@ -39,8 +41,7 @@ std::string device_text(std::size_t index, const device_info& device);
 /// How messages name a GPU that need not be in a pool.
 std::string gpu_text(const device_info& device);
 
-} // namespace detail
-} // namespace yoke
+} // namespace yoke::detail
 
 #if YOKE_DEFINITIONS
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/floating.hpp>
 #include <yoke/plan/error.hpp>
-#include <yoke/plan/floating.hpp>
 #include <yoke/plan/policy.hpp>
 
 #include <span>
@@ -39,9 +39,9 @@ YOKE_INLINE fixed_weights fixed_weights::parse(std::string_view list) {
   };
   std::string_view rest = detail::trim(list);
   const std::size_t first_mark = rest.find_first_of(",:/");
-  const std::string_view marks = first_mark == rest.npos ? " \t" : rest.substr(first_mark, 1);
+  const std::string_view events = first_mark == rest.npos ? " \t" : rest.substr(first_mark, 1);
   do {
-    const std::size_t end = std::min(rest.find_first_of(marks), rest.size());
+    const std::size_t end = std::min(rest.find_first_of(events), rest.size());
     const auto value = detail::parse_number<double>(rest.substr(0, end));
     if (!value) throw refuse(end == 0 ? "is missing" : "is not a number");
     if (!detail::is_finite(*value) || *value < 0) throw refuse("is negative or not finite");

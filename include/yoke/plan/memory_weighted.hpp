@@ -1,7 +1,7 @@
 #pragma once
 
+#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/plan/capacity.hpp>
-#include <yoke/plan/compilation.hpp>
 
 #include <algorithm>
 #include <span>

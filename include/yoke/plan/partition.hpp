@@ -1,8 +1,8 @@
 #pragma once
 
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/text.hpp>
 #include <yoke/plan/error.hpp>
-#include <yoke/plan/text.hpp>
 
 #include <cstddef>
 #include <ostream>
@@ -10,8 +10,7 @@
 #include <utility>
 #include <vector>
 
-namespace yoke {
-namespace detail {
+namespace yoke::detail {
 
 inline constexpr std::size_t item_limit = std::size_t{1} << 63;
 
@@ -26,7 +25,9 @@ constexpr std::size_t saturating_sum(std::size_t a, std::size_t b) {
   return a > SIZE_MAX - b ? SIZE_MAX : a + b;
 }
 
-} // namespace detail
+} // namespace yoke::detail
+
+namespace yoke {
 
 /// How many consecutive items each device has, in the pool's order.
 class partition {
@@ -59,7 +60,9 @@ private:
   std::size_t width_ = 1;
 };
 
-namespace detail {
+} // namespace yoke
+
+namespace yoke::detail {
 
 std::string partition_text(const partition& p);
 
@@ -73,7 +76,9 @@ partition only_on(std::size_t device, std::size_t devices, std::size_t count = 1
 
 void require_devices(const partition& p, std::size_t devices);
 
-} // namespace detail
+} // namespace yoke::detail
+
+namespace yoke {
 
 std::ostream& operator<<(std::ostream& out, const partition& p);
 

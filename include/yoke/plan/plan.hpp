@@ -1,10 +1,10 @@
 #pragma once
 
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/floating.hpp>
+#include <yoke/detail/plan/solver.hpp>
 #include <yoke/plan/capacity.hpp>
-#include <yoke/plan/compilation.hpp>
-#include <yoke/plan/floating.hpp>
 #include <yoke/plan/policy.hpp>
-#include <yoke/plan/solver.hpp>
 
 #include <algorithm>
 #include <cmath>
@@ -12,35 +12,39 @@
 #include <utility>
 #include <vector>
 
-namespace yoke {
-namespace detail {
+namespace yoke::detail {
 
 /// Checks a policy's weights. A lane's cap is left at 1 if it may have work, else 0.
-std::vector<lane> lanes_of(const std::vector<double>& weights, device_span devices);
+std::vector<device_cost> device_costs_of(const std::vector<double>& weights, device_span devices);
 
 /// The same for its costs.
-std::vector<lane> lanes_of(const std::vector<cost>& costs, device_span devices, std::size_t grain);
+std::vector<device_cost> device_costs_of(const std::vector<cost>& costs, device_span devices,
+                                         std::size_t grain);
 
 inline bool takes_pieces(const workload& work) { return work.multi_pass || work.dynamic; }
 
-partition split_over(std::vector<lane> lanes, device_span devices, const workload& work);
+partition split_over(std::vector<device_cost> device_costs, device_span devices,
+                     const workload& work);
 
 /// Checks the result of a policy's `split`.
 partition checked_split(partition p, device_span devices, const workload& work);
 
 template <partition_policy Policy>
-std::vector<lane> lanes_of(const Policy& policy, device_span devices, const workload& work) {
+std::vector<device_cost> device_costs_of(const Policy& policy, device_span devices,
+                                         const workload& work) {
   if constexpr (has_split<Policy>) {
     const partition p = checked_split(policy.split(devices, work), devices, work);
-    return lanes_of(std::vector<double>(p.counts().begin(), p.counts().end()), devices);
+    return device_costs_of(std::vector<double>(p.counts().begin(), p.counts().end()), devices);
   } else if constexpr (has_costs<Policy>) {
-    return lanes_of(policy.costs(devices, work), devices, work.grain);
+    return device_costs_of(policy.costs(devices, work), devices, work.grain);
   } else {
-    return lanes_of(policy.weights(devices, work), devices);
+    return device_costs_of(policy.weights(devices, work), devices);
   }
 }
 
-} // namespace detail
+} // namespace yoke::detail
+
+namespace yoke {
 
 /// Splits `work` so that the devices finish together, within their memory.
 ///
@@ -54,7 +58,7 @@ template <partition_policy Policy>
   if constexpr (detail::has_split<Policy>) {
     return detail::checked_split(policy.split(devices, work), devices, work);
   } else {
-    return detail::split_over(detail::lanes_of(policy, devices, work), devices, work);
+    return detail::split_over(detail::device_costs_of(policy, devices, work), devices, work);
   }
 }
 
@@ -70,7 +74,8 @@ inline void require_one_each(const char* what, std::size_t count, device_span de
                                  " devices. Give one for each device."}));
 }
 
-YOKE_INLINE std::vector<lane> lanes_of(const std::vector<double>& weights, device_span devices) {
+YOKE_INLINE std::vector<device_cost> device_costs_of(const std::vector<double>& weights,
+                                                     device_span devices) {
   require_one_each("weights", weights.size(), devices);
   double largest = 0;
   for (std::size_t i = 0; i < weights.size(); ++i) {
@@ -80,60 +85,62 @@ YOKE_INLINE std::vector<lane> lanes_of(const std::vector<double>& weights, devic
     largest = std::max(largest, weights[i]);
   }
   if (largest == 0) throw invalid_argument("every weight is 0. At least one must be positive.");
-  std::vector<lane> lanes;
-  lanes.reserve(weights.size());
+  std::vector<device_cost> device_costs;
+  device_costs.reserve(weights.size());
   for (const double weight : weights) { // A power of two keeps k / weight in range, and exact.
     const double scaled = std::max(std::scalbn(weight, -std::ilogb(largest)), 1e-280);
-    lanes.push_back({.weight = scaled, .cap = weight > 0 ? 1U : 0U});
+    device_costs.push_back({.weight = scaled, .cap = weight > 0 ? 1U : 0U});
   }
-  return lanes;
+  return device_costs;
 }
 
-YOKE_INLINE std::vector<lane> lanes_of(const std::vector<cost>& costs, device_span devices,
-                                       std::size_t grain) {
+YOKE_INLINE std::vector<device_cost> device_costs_of(const std::vector<cost>& costs,
+                                                     device_span devices, std::size_t grain) {
   require_one_each("costs", costs.size(), devices);
-  std::vector<lane> lanes;
-  lanes.reserve(costs.size());
+  std::vector<device_cost> device_costs;
+  device_costs.reserve(costs.size());
   for (const auto [fixed, per_item] : costs) {
     if (!is_non_negative(fixed) || !is_non_negative(per_item))
-      throw invalid_argument(text({"cost ", lanes.size(), " is {", fixed, ", ", per_item,
+      throw invalid_argument(text({"cost ", device_costs.size(), " is {", fixed, ", ", per_item,
                                    "}. Costs must be numbers and not negative."}));
-    lanes.push_back({.fixed = fixed,
-                     .step = per_item * static_cast<double>(grain),
-                     .cap = is_finite(fixed + per_item) ? 1U : 0U});
+    device_costs.push_back({.fixed = fixed,
+                            .step = per_item * static_cast<double>(grain),
+                            .cap = is_finite(fixed + per_item) ? 1U : 0U});
   }
-  if (std::ranges::none_of(lanes, &lane::cap))
+  if (std::ranges::none_of(device_costs, &device_cost::cap))
     throw invalid_argument("every cost is infinite. At least one must be finite.");
-  return lanes;
+  return device_costs;
 }
 
-YOKE_INLINE partition split_over(std::vector<lane> lanes, device_span devices,
+YOKE_INLINE partition split_over(std::vector<device_cost> device_costs, device_span devices,
                                  const workload& work) {
   const std::size_t grains = ceil_div(work.items, work.grain);
   std::size_t room = 0;
-  const std::size_t none = lanes.size();
+  const std::size_t none = device_costs.size();
   std::size_t takes_rest = none; // A device that has room for a short last grain too.
-  for (std::size_t i = 0; i < lanes.size(); ++i) {
-    const bool may_work = lanes[i].cap > 0;
+  for (std::size_t i = 0; i < device_costs.size(); ++i) {
+    const bool may_work = device_costs[i].cap > 0;
     const std::size_t fit = may_work ? grains_that_fit(devices[i], work) : 0;
-    lanes[i].cap = takes_pieces(work) && fit > 0 ? grains : std::min(fit, grains);
-    room = saturating_sum(room, lanes[i].cap);
+    device_costs[i].cap = takes_pieces(work) && fit > 0 ? grains : std::min(fit, grains);
+    room = saturating_sum(room, device_costs[i].cap);
     if (fit > 0) takes_rest = none; // Only the last device that has items may take it.
-    const auto end_on = [&](std::size_t d) { return lanes[d].finish<double>(lanes[d].cap + 1); };
+    const auto end_on = [&](std::size_t d) {
+      return device_costs[d].finish<double>(device_costs[d].cap + 1);
+    };
     if (may_work && holds_short_grain(devices[i], work) &&
         (takes_rest == none || end_on(i) < end_on(takes_rest)))
       takes_rest = i;
   }
   if (room + 1 == grains && takes_rest != none) {
-    ++lanes[takes_rest].cap;
+    ++device_costs[takes_rest].cap;
   } else if (room < grains) {
     std::vector<std::size_t> held;
-    for (const lane& l : lanes)
+    for (const device_cost& l : device_costs)
       held.push_back(l.cap * work.grain);
     throw_shortfall(devices, work, held);
   }
 
-  std::vector<std::size_t> counts = solve(lanes, grains);
+  std::vector<std::size_t> counts = solve(device_costs, grains);
   std::size_t left = work.items; // So the last shard that has items takes the short grain.
   for (std::size_t& count : counts)
     left -= count = std::min(saturating_product(count, work.grain), left);

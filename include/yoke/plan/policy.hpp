@@ -23,7 +23,9 @@ struct timing {
   bool warm = true; ///< False if it may have loaded a module or allocated, and so is too long.
 };
 
-namespace detail {
+} // namespace yoke
+
+namespace yoke::detail {
 
 using device_span = std::span<const device_info>;
 
@@ -42,7 +44,9 @@ concept has_split = requires(const P& policy, device_span devices, const workloa
   { policy.split(devices, work) } -> std::convertible_to<partition>;
 };
 
-} // namespace detail
+} // namespace yoke::detail
+
+namespace yoke {
 
 /// Has a const `weights`, `costs` or `split`. Of several, the last in that list is used.
 template <class P>

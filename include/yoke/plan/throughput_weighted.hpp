@@ -1,10 +1,10 @@
 #pragma once
 
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/floating.hpp>
+#include <yoke/detail/plan/speed_curve.hpp>
 #include <yoke/plan/error.hpp>
-#include <yoke/plan/floating.hpp>
 #include <yoke/plan/policy.hpp>
-#include <yoke/plan/speed_curve.hpp>
 
 #include <algorithm>
 #include <cmath>
@@ -58,7 +58,7 @@ private:
 } // namespace yoke
 
 #if YOKE_DEFINITIONS
-#include <yoke/plan/speed_file.hpp>
+#include <yoke/detail/plan/speed_file.hpp>
 
 namespace yoke::detail {
 

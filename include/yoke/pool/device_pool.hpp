@@ -8,7 +8,8 @@
 #include <memory>
 #include <utility>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Devices that work together. `Policy` decides their shares, and `Reducer` how results travel.
 ///
@@ -34,4 +35,5 @@ private:
   }
 };
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

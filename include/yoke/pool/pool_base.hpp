@@ -1,9 +1,9 @@
 #pragma once
 
-#include <yoke/device/user_stream.hpp>
-#include <yoke/plan/compilation.hpp>
-#include <yoke/pool/core.hpp>
-#include <yoke/pool/deferred_start.hpp>
+#include <yoke/detail/device/user_stream.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/runtime.hpp>
+#include <yoke/detail/schedule/deferred_start.hpp>
 #include <yoke/pool/report.hpp>
 
 #include <concepts>
@@ -13,7 +13,8 @@
 #include <string>
 #include <vector>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// What a device_pool of any policy and reducer can do. Take a `pool_base&` to accept them all.
 ///
@@ -43,7 +44,7 @@ public:
   /// The same where the data already lies, such as `x.partition()`.
   template <std::invocable<shard&> Body>
   partition run(const partition& where, std::string name, Body&& body) {
-    detail::job j{.placed = &where, .is_resident = true};
+    detail::job j{.partition = &where, .is_resident = true};
     j.work.items = where.total();
     j.work.name = std::move(name);
     return submit(j, body);
@@ -57,8 +58,8 @@ public:
   /// Calls `body` once on every device, untimed and with no items: for set-up and weight updates.
   template <std::invocable<shard&> Body>
   void each_device(Body&& body) {
-    const auto turn = inside()->turn();
-    core_->on_devices("each_device", core_->one_each(), std::ref(body), false);
+    const auto lock = inside()->lock();
+    runtime_->on_devices("each_device", runtime_->one_each(), std::ref(body), false);
   }
 
   /// Waits for all of the pool's stream work.
@@ -98,7 +99,7 @@ protected:
   ~pool_base() = default;
 
   /// Starts the devices if that was deferred.
-  [[nodiscard]] const std::shared_ptr<detail::core>& inside() const;
+  [[nodiscard]] const std::shared_ptr<detail::runtime>& inside() const;
 
   /// The policy, once it has observed all work that has ended. It starts no device.
   [[nodiscard]] detail::any_policy& current_policy() const;
@@ -106,15 +107,15 @@ protected:
 private:
   friend detail::access;
 
-  mutable std::shared_ptr<detail::core> core_;
+  mutable std::shared_ptr<detail::runtime> runtime_;
   std::unique_ptr<detail::deferred_start> deferred_;
 
   template <class Body>
   partition submit(detail::job& j, Body& body) {
     if (j.work.name.empty()) j.work.name = detail::model_name<std::decay_t<Body>>("run");
     j.body = std::ref(body);
-    const auto turn = inside()->turn();
-    return core_->run(j);
+    const auto lock = inside()->lock();
+    return runtime_->run(j);
   }
 
   void order(std::size_t index, stream_handle theirs, bool theirs_first);
@@ -126,47 +127,49 @@ private:
   void start_deferred(const std::vector<int>& ordinals) const;
 };
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke
 
 #if YOKE_DEFINITIONS
-#include <yoke/pool/explain.hpp>
+#include <yoke/detail/schedule/explain.hpp>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE std::vector<device_info> pool_base::devices() const {
-  const auto turn = inside()->turn();
-  const auto infos = core_->infos();
+  const auto lock = inside()->lock();
+  const auto infos = runtime_->infos();
   return {infos.begin(), infos.end()};
 }
 
 YOKE_INLINE partition pool_base::plan(const workload& work) const {
-  const auto turn = inside()->turn();
-  core_->catch_up(work);
-  return core_->policy->plan(core_->infos(), work);
+  const auto lock = inside()->lock();
+  runtime_->catch_up(work);
+  return runtime_->policy->plan(runtime_->infos(), work);
 }
 
 YOKE_INLINE void pool_base::wait() {
-  const auto turn = inside()->turn();
-  core_->wait();
-  core_->devices.ranges.needs_idle_return = false;
+  const auto lock = inside()->lock();
+  runtime_->wait();
+  runtime_->devices.ranges.needs_idle_return = false;
 }
 
 YOKE_INLINE void pool_base::trim() {
-  const auto turn = inside()->turn();
-  core_->trim();
+  const auto lock = inside()->lock();
+  runtime_->trim();
 }
 
 YOKE_INLINE std::vector<link_info> pool_base::links() {
-  const auto turn = inside()->turn();
-  core_->devices.conduct([&](detail::device&) { core_->transfers.links.decide(); });
-  return core_->transfers.links.all();
+  const auto lock = inside()->lock();
+  runtime_->devices.on_coordinator([&](detail::device&) { runtime_->transfers.links.decide(); });
+  return runtime_->transfers.links.all();
 }
 
 YOKE_INLINE pool_report pool_base::report() const {
-  const auto turn = inside()->turn();
-  core_->wait();
-  const detail::roster& chosen = core_->devices.chosen;
-  const detail::fabric& transfers = core_->transfers;
+  const auto lock = inside()->lock();
+  runtime_->wait();
+  const detail::device_selection& chosen = runtime_->devices.chosen;
+  const detail::transfer_engine& transfers = runtime_->transfers;
   pool_report r{.devices = devices(),
                 .skipped = chosen.skipped,
                 .links = transfers.links.all(),
@@ -174,38 +177,38 @@ YOKE_INLINE pool_report pool_base::report() const {
   r.notes.insert(r.notes.end(), transfers.notes.begin(), transfers.notes.end());
   for (std::string& line : detail::describe_imbalance(chosen.members))
     r.notes.push_back(std::move(line));
-  for (const std::size_t i : core_->devices.everyone()) {
-    r.bytes.from_host += core_->devices[i].link.uploaded;
-    r.bytes.to_host += core_->devices[i].link.downloaded;
+  for (const std::size_t i : runtime_->devices.everyone()) {
+    r.bytes.from_host += runtime_->devices[i].link.uploaded;
+    r.bytes.to_host += runtime_->devices[i].link.downloaded;
   }
   for (const link_info& link : r.links)
     (link.way == route::direct ? r.bytes.direct : r.bytes.staged) += link.bytes;
-  r.bytes.staged += transfers.links.boarded;
+  r.bytes.staged += transfers.links.pinned_slot_bytes;
   r.bytes.by_reducer = transfers.delegated_bytes;
-  detail::explain(r, core_->keeper.history, core_->policy->learns);
+  detail::explain(r, runtime_->collector.history, runtime_->policy->learns);
   return r;
 }
 
 YOKE_INLINE void pool_base::start_trace() {
-  const auto turn = inside()->turn();
-  core_->wait();
-  core_->keeper.start_trace();
+  const auto lock = inside()->lock();
+  runtime_->wait();
+  runtime_->collector.start_trace();
 }
 
 YOKE_INLINE void pool_base::write_trace(std::ostream& out) {
-  const auto turn = inside()->turn();
-  core_->wait();
-  auto& trace = core_->keeper.trace;
+  const auto lock = inside()->lock();
+  runtime_->wait();
+  auto& trace = runtime_->collector.trace;
   if (!trace) throw invalid_argument("there is no trace to write. Call start_trace first.");
-  trace->write(out, core_->infos());
+  trace->write(out, runtime_->infos());
   if (!out.flush())
     throw invalid_argument("the trace could not be written. Check that its stream is open.");
   trace.reset();
 }
 
 YOKE_INLINE void pool_base::on_progress(progress_callback callback) {
-  const auto turn = inside()->turn();
-  core_->on_progress = std::move(callback);
+  const auto lock = inside()->lock();
+  runtime_->on_progress = std::move(callback);
 }
 
 YOKE_INLINE pool_base::pool_base(pool_options options, std::shared_ptr<detail::any_policy> policy,
@@ -217,60 +220,61 @@ YOKE_INLINE pool_base::pool_base(pool_options options, std::shared_ptr<detail::a
     deferred_ = std::make_unique<detail::deferred_start>(std::move(options), std::move(policy),
                                                          std::move(reducer));
   } else {
-    core_ = std::make_shared<detail::core>(options, std::move(policy), std::move(reducer));
+    runtime_ = std::make_shared<detail::runtime>(options, std::move(policy), std::move(reducer));
   }
 }
 
-YOKE_INLINE const std::shared_ptr<detail::core>& pool_base::inside() const {
+YOKE_INLINE const std::shared_ptr<detail::runtime>& pool_base::inside() const {
   if (deferred_) {
     const std::lock_guard lock(deferred_->mutex);
-    if (!core_) start_deferred({});
+    if (!runtime_) start_deferred({});
   }
-  if (!core_) throw invalid_argument("this pool was moved from.");
-  return core_;
+  if (!runtime_) throw invalid_argument("this pool was moved from.");
+  return runtime_;
 }
 
 YOKE_INLINE detail::any_policy& pool_base::current_policy() const {
   if (!has_started()) return *deferred_->policy;
-  const auto turn = inside()->turn();
-  core_->poll();
-  return *core_->policy;
+  const auto lock = inside()->lock();
+  runtime_->poll();
+  return *runtime_->policy;
 }
 
 YOKE_INLINE bool pool_base::has_started() const {
   if (!deferred_) return true;
   const std::lock_guard lock(deferred_->mutex);
-  return core_ != nullptr;
+  return runtime_ != nullptr;
 }
 
 YOKE_INLINE void pool_base::start_deferred(const std::vector<int>& ordinals) const {
-  core_ = std::make_shared<detail::core>(deferred_->options, deferred_->policy, deferred_->reducer,
-                                         detail::gpu_filter{ordinals});
+  runtime_ = std::make_shared<detail::runtime>(deferred_->options, deferred_->policy,
+                                               deferred_->reducer, detail::gpu_filter{ordinals});
   deferred_->reducer = {}; // The pool's own thread must be the one that destroys it.
 }
 
 YOKE_INLINE void pool_base::restart(const std::vector<int>& ordinals) {
   if (deferred_) {
     const std::lock_guard lock(deferred_->mutex);
-    if (!core_) return start_deferred(ordinals);
+    if (!runtime_) return start_deferred(ordinals);
   }
-  auto next =
-      std::make_shared<detail::core>(core_->devices.options, core_->policy,
-                                     core_->transfers.reducer(), detail::gpu_filter{ordinals});
-  next->on_progress = core_->on_progress;
-  core_ = std::move(next);
+  auto next = std::make_shared<detail::runtime>(runtime_->devices.options, runtime_->policy,
+                                                runtime_->transfers.reducer(),
+                                                detail::gpu_filter{ordinals});
+  next->on_progress = runtime_->on_progress;
+  runtime_ = std::move(next);
 }
 
 YOKE_INLINE void pool_base::order(std::size_t index, stream_handle theirs, bool theirs_first) {
-  const auto turn = inside()->turn();
-  if (index >= size() || !core_->devices[index].is_gpu())
+  const auto lock = inside()->lock();
+  if (index >= size() || !runtime_->devices[index].is_gpu())
     throw invalid_argument(detail::text({"device ", index, " is no GPU of this pool of ", size(),
                                          ", so it has no stream to order."}));
-  detail::device& d = core_->devices[index];
+  detail::device& d = runtime_->devices[index];
   const stream_handle ours = d.main.handle();
   detail::order_streams(theirs_first ? theirs : ours, theirs_first ? ours : theirs, d.bridge.get(),
                         d.api, d.info);
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke
 #endif

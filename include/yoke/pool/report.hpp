@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/plan/device_info.hpp>
 #include <yoke/transfer/links.hpp>
 
@@ -46,7 +46,9 @@ struct pool_report {
   std::vector<std::string> notes{}, advice{};
 };
 
-namespace detail {
+} // namespace yoke
+
+namespace yoke::detail {
 
 const char* route_text(route way);
 
@@ -65,7 +67,9 @@ std::string device_json(const device_info& d);
 
 std::string link_json(const link_info& l);
 
-} // namespace detail
+} // namespace yoke::detail
+
+namespace yoke {
 
 std::ostream& operator<<(std::ostream& out, const pool_report& report);
 
@@ -75,7 +79,7 @@ std::ostream& operator<<(std::ostream& out, const pool_report& report);
 } // namespace yoke
 
 #if YOKE_DEFINITIONS
-#include <yoke/plan/json.hpp>
+#include <yoke/detail/plan/json.hpp>
 
 namespace yoke::detail {
 

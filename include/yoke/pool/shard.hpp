@@ -1,8 +1,8 @@
 #pragma once
 
-#include <yoke/device/device.hpp>
-#include <yoke/device/launch.hpp>
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/device/device.hpp>
+#include <yoke/detail/device/launch.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/plan/partition.hpp>
 
 #include <cuda/std/span>
@@ -19,8 +19,7 @@
 #include <type_traits>
 #include <vector>
 
-namespace yoke {
-namespace detail {
+namespace yoke::detail {
 
 /// What a device's memory can hold.
 template <class T>
@@ -39,6 +38,9 @@ concept host_range = requires(R& r) {
 template <class R, class T>
 concept host_range_of = host_range<R> && std::is_same_v<std::remove_const_t<pointee_t<R>>, T>;
 
+} // namespace yoke::detail
+
+namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 /// The library's way into the private parts of public types.
@@ -47,13 +49,14 @@ struct access;
 /// Where a shard lies in its job.
 struct placement {
   std::size_t begin = 0, size = 0, pass = 0;
-  const partition* running = nullptr; ///< Null unless each device has one run of items.
-  std::size_t first = 0;              ///< The number of the first item that `running` covers.
+  const yoke::partition* partition = nullptr; ///< Null unless each device has one run of items.
+  std::size_t first = 0; ///< The number of the first item that `partition` covers.
 };
 
 } // namespace YOKE_ABI
-} // namespace detail
+} // namespace yoke::detail
 
+namespace yoke {
 inline namespace YOKE_ABI {
 
 /// One device's piece of a job, as a body sees it. It lives until the body returns.
@@ -151,8 +154,9 @@ private:
 };
 
 } // namespace YOKE_ABI
+} // namespace yoke
 
-namespace detail {
+namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 struct access {
@@ -181,12 +185,12 @@ struct access {
 };
 
 } // namespace YOKE_ABI
-} // namespace detail
-} // namespace yoke
+} // namespace yoke::detail
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE std::byte* shard::take(std::size_t bytes) {
   return held_.emplace_back(device_.mem.scratch(bytes, slack_)).get();
@@ -196,14 +200,17 @@ YOKE_INLINE void shard::drop(const void* block) noexcept {
   std::erase_if(held_, [&](const detail::buffer& b) { return b.get() == block; });
 }
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE shard access::make_shard(device& d, const placement& place, std::size_t planned) {
   const std::size_t available = d.mem.available();
   return {d, place, (available - std::min(available, planned)) / 8};
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/device/nccl_group.hpp>
+#include <yoke/detail/device/nccl_group.hpp>
 #include <yoke/transfer/reducer.hpp>
 
 #include <algorithm>
@@ -9,7 +9,8 @@
 #include <memory>
 #include <span>
 
-namespace yoke::inline YOKE_ABI {
+namespace yoke {
+inline namespace YOKE_ABI {
 
 /// Hands collectives to NCCL. Operators and types that NCCL lacks, and transfers that are no
 /// collective, go as with auto_reducer. NCCL starts with the pool.
@@ -111,4 +112,5 @@ private:
   }
 };
 
-} // namespace yoke::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -5,7 +5,8 @@
 #include <atomic>
 #include <cstdint>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 // NOLINTNEXTLINE(readability-non-const-parameter): it is written through the atomic_ref.
 __host__ __device__ inline void atomic_add(std::uint64_t* total, std::uint64_t amount) {
@@ -16,4 +17,5 @@ __host__ __device__ inline void atomic_add(std::uint64_t* total, std::uint64_t a
 #endif
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

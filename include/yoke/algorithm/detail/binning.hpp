@@ -1,17 +1,18 @@
 // Finds a sample's bin exactly, so that every backend agrees at the edges.
 #pragma once
 
-#include <yoke/device/numbers.hpp>
+#include <yoke/detail/device/numbers.hpp>
+#include <yoke/detail/plan/floating.hpp>
+#include <yoke/detail/plan/text.hpp>
 #include <yoke/plan/error.hpp>
-#include <yoke/plan/floating.hpp>
-#include <yoke/plan/text.hpp>
 
 #include <cmath>
 #include <cstdint>
 #include <limits>
 #include <utility>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 inline constexpr std::uint32_t most_bins = 1U << 24, no_bin = ~0U;
 
@@ -112,4 +113,5 @@ auto make_bins(std::size_t bins, Lower lower, Upper upper) {
   }
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

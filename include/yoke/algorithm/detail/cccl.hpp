@@ -15,7 +15,8 @@
 #error "yoke needs CCCL 2.8 or newer, which comes with CUDA 12.9."
 #endif
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// The most items in one call of a CUB algorithm that is unsafe near 2^31, or that is faster with
 /// 32-bit counts. In CCCL 3.0 a selection of nearly 2^31 items can write out of bounds
@@ -51,4 +52,5 @@ cudaError_t cudaLaunchKernelEx(cudaLaunchConfig_t* config, void (*kernel)(Parame
 }
 #endif
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

@@ -4,7 +4,7 @@
 #include <yoke/algorithm/detail/operators.hpp>
 #include <yoke/algorithm/detail/overlap.hpp>
 #include <yoke/container/replicated.hpp>
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 
 #include <array>
 #include <bit>
@@ -12,7 +12,8 @@
 #include <limits>
 #include <type_traits>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class R>
 using copy_element_t =
@@ -80,7 +81,7 @@ struct fold_element {
 };
 
 template <class T, class Op>
-folder folder_for(Op op) {
+combine_fn combine_fn_for(Op op) {
   using A = accumulator_t<T, Op>;
   auto combine = returning<A>(accumulating<T>(op));
   using element_op = fold_element<T, A, decltype(combine)>;
@@ -134,26 +135,28 @@ public:
       if (used_ == nullptr || used_->counts()[d] > 0) f.sources.push_back({d, g.at(d, first)});
     if (count == 0) return;
     exchange_.flows.push_back(std::move(f));
-    exchange_.folders.push_back(folder_for<T>(op));
+    exchange_.combine_fns.push_back(combine_fn_for<T>(op));
   }
 
   void run(const std::string& name);
 
 private:
-  core& pool_;
-  std::unique_lock<std::recursive_mutex> turn_;
+  runtime& pool_;
+  std::unique_lock<std::recursive_mutex> lock_;
   const partition* used_;
   exchange exchange_;
 };
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE collective_call::collective_call(pool_base& pool, const partition* used)
-    : pool_(core_of(pool)), turn_(pool_.turn()), used_(used) {
+    : pool_(runtime_of(pool)), lock_(pool_.lock()), used_(used) {
   if (used != nullptr) require_devices(*used, pool_.size());
   exchange_.is_collective = true;
 }
@@ -171,7 +174,7 @@ YOKE_INLINE void collective_call::run(const std::string& name) {
   if (std::ranges::count(exchange_.flows, operation::other, &flow::op) > 0)
     throw invalid_argument("no device had items, and the operator has no known identity, so " +
                            name + " has no result. Skip the step.");
-  pool_.devices.conduct([&](device&) {
+  pool_.devices.on_coordinator([&](device&) {
     for (const flow& f : exchange_.flows)
       for (const flow::target& t : f.targets)
         pool_.devices[t.device].api.repeat(t.data, std::span(f.identity).first(f.element_bytes),
@@ -179,5 +182,6 @@ YOKE_INLINE void collective_call::run(const std::string& name) {
   });
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

@@ -11,7 +11,8 @@
 #include <numeric>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// A host range as a new vector, split like `partner` if that is sharded. Others stay as they are.
 template <class R, class Partner>
@@ -37,9 +38,9 @@ public:
 
   /// It keeps its room, unless so little is used that a copy costs next to nothing.
   sharded_vector<T> finish(const std::vector<std::size_t>& counts) {
-    core& pool = *room_->owner;
+    runtime& pool = *room_->owner;
     const partition used(counts);
-    if (used.total() <= room_->cut.total() / 64 &&
+    if (used.total() <= room_->partition.total() / 64 &&
         has_memory(pool, bytes_by_device(used, sizeof(T)))) {
       auto exact = std::make_unique<storage>(room_->owner, used, sizeof(T), "the result");
       pool.on_devices(
@@ -51,7 +52,7 @@ public:
           false);
       room_ = std::move(exact);
     }
-    room_->cut = used;
+    room_->partition = used;
     return access::make<sharded_vector<T>>(std::move(room_));
   }
 
@@ -136,4 +137,5 @@ std::size_t select_run_starts(chunk& c, starts_run<T, Equal> starts, T* out) {
 #endif
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

@@ -4,7 +4,7 @@
 // budget and is not aligned for types such as __m256d. This one uses the memory that it is given.
 #pragma once
 
-#include <yoke/device/cpu_for.hpp>
+#include <yoke/detail/device/cpu_for.hpp>
 #include <yoke/plan/partition.hpp>
 
 #include <thrust/execution_policy.h>
@@ -15,7 +15,8 @@
 #include <cstddef>
 
 #if YOKE_HAS_CPU
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// Sorts `keys[0]` by way of the spare `keys[1]`. The values follow their keys if `HasValues`.
 /// Returns which of the two holds the result.
@@ -46,5 +47,6 @@ std::size_t sort_on_cpu(std::array<K*, 2> keys, std::array<V*, 2> values, std::s
   return current;
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

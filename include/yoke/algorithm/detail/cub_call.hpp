@@ -6,7 +6,8 @@
 #include <cstddef>
 
 #if YOKE_GPU_KERNELS
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// The temporary storage that `call(storage, bytes)` asks for on this device.
 template <class Call>
@@ -25,5 +26,6 @@ void cub_call(shard& s, Call call, bool rehearse = false) {
   if (!rehearse) check_cub(d, call(storage, bytes));
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <yoke/algorithm/detail/atomic_add.hpp>
-#include <yoke/device/numbers.hpp>
+#include <yoke/detail/device/numbers.hpp>
 
 #include <algorithm>
 #include <array>
@@ -10,7 +10,8 @@
 #include <cstdint>
 #include <type_traits>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// Limb k counts units of 2^(digit_bits * k) times the smallest subnormal, in two's complement.
 /// A limb is wider than a digit, so carries can wait. The last three count +inf, -inf and NaN.
@@ -141,4 +142,5 @@ struct add_exactly {
   }
 };
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

@@ -2,7 +2,7 @@
 
 #include <yoke/algorithm/detail/sweep.hpp>
 #include <yoke/container/redistribute.hpp>
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
 #include <cassert>
@@ -39,7 +39,8 @@ private:
 
 } // namespace yoke
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// Fills the elements of a strip that lie outside [begin, end) from those inside.
 template <class T>
@@ -91,17 +92,19 @@ private:
   [[nodiscard]] partition lengths() const;
 };
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE halos::halos(const shards& x, std::size_t width, edges ends)
-    : strips(strips_of(x.cut, width)), width_(width),
-      period_(ends == edges::periodic ? static_cast<std::ptrdiff_t>(x.cut.total()) : 0),
+    : strips(strips_of(x.partition, width)), width_(width),
+      period_(ends == edges::periodic ? static_cast<std::ptrdiff_t>(x.partition.total()) : 0),
       room_(x.owner, lengths(), x.element_bytes, "a stencil's halo") {
-  const auto n = static_cast<std::ptrdiff_t>(x.cut.total());
+  const auto n = static_cast<std::ptrdiff_t>(x.partition.total());
   for (std::size_t d = 0; d < strips.size(); ++d) {
     std::size_t used = 0;
     for (strip& s : strips[d]) {
@@ -144,5 +147,6 @@ YOKE_INLINE partition halos::lengths() const {
   return partition(std::move(counts));
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

@@ -12,7 +12,8 @@
 #include <cstddef>
 #include <type_traits>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// This process's part of a cluster's indices.
 struct placed_indices {
@@ -66,7 +67,7 @@ struct column {
   const shards* resident = nullptr;
   std::byte* host = nullptr;
   const workload* work = nullptr; ///< Of indices.
-  const placed_indices* placed = nullptr;
+  const placed_indices* partition = nullptr;
   bool reads = true, writes = false;
   std::size_t slot = 0; ///< Its place among the columns of a sweep.
 
@@ -102,7 +103,7 @@ struct index_column : column {
 template <class T, class R>
 auto column_of(R& range, bool reads) {
   if constexpr (std::is_same_v<std::remove_const_t<R>, placed_indices>) {
-    return index_column{{.size = range.split.total(), .work = &range.work, .placed = &range}};
+    return index_column{{.size = range.split.total(), .work = &range.work, .partition = &range}};
   } else if constexpr (numbered<R>) {
     return index_column{{.size = range.size(), .work = &range.work()}};
   } else {
@@ -133,4 +134,5 @@ auto updating(R& range) {
   return column_of<element_t<R>>(range, true);
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

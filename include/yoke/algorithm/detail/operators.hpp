@@ -1,13 +1,14 @@
 // Recognises the operators and types that need no user code.
 #pragma once
 
-#include <yoke/device/callable.hpp>
+#include <yoke/detail/device/callable.hpp>
 #include <yoke/transfer/reducer.hpp>
 
 #include <string>
 #include <type_traits>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class Op, class T>
 constexpr operation operation_of() {
@@ -47,4 +48,5 @@ auto accumulating([[maybe_unused]] Op op) {
   }
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

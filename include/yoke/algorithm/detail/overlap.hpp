@@ -1,14 +1,15 @@
 // Refuses calls that would write memory which they also use for something else.
 #pragma once
 
-#include <yoke/container/storage.hpp>
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/container/storage.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// The memory of one argument: a host range, a vector's shards, or the copies of a buffer.
 struct memory_extent {
@@ -37,11 +38,13 @@ overlap overlap_of(const memory_extent& a, const memory_extent& b);
 /// Returns whether the two are in place.
 bool check_overlap(std::string_view call, const memory_extent& written, const memory_extent& other);
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 struct byte_interval {
   std::uintptr_t begin, end;
@@ -50,8 +53,9 @@ struct byte_interval {
 
 inline byte_interval interval_of(const memory_extent& e, std::size_t device) {
   const auto begin = reinterpret_cast<std::uintptr_t>(e.resident ? e.resident->at(device) : e.host);
-  const std::size_t items = e.resident ? e.resident->cut.counts()[device] : e.host_items;
-  const std::size_t first = e.resident && !e.is_replicated ? e.resident->cut.offset(device) : 0;
+  const std::size_t items = e.resident ? e.resident->partition.counts()[device] : e.host_items;
+  const std::size_t first =
+      e.resident && !e.is_replicated ? e.resident->partition.offset(device) : 0;
   return {begin, begin + items * e.element_bytes, begin - first * e.element_bytes};
 }
 
@@ -84,5 +88,6 @@ YOKE_INLINE bool check_overlap(std::string_view call, const memory_extent& writt
   return found == overlap::in_place;
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

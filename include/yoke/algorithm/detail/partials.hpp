@@ -8,7 +8,8 @@
 #include <deque>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// Copies to the host in the main stream. It has arrived once a call that waits has returned.
 template <class T>
@@ -34,7 +35,7 @@ struct serial_call {
 };
 
 template <class T, class F>
-void on_one_thread(core& pool, std::size_t device, std::vector<T>& values, F f) {
+void on_one_thread(runtime& pool, std::size_t device, std::vector<T>& values, F f) {
   if constexpr (has_cpu) { // Such a backend's functors run on the host too.
     f(values.data(), values.size());
   } else {
@@ -60,7 +61,7 @@ struct partial {
 template <class T>
 class partials {
 public:
-  explicit partials(const core& pool) : by_device_(pool.size()) {}
+  explicit partials(const runtime& pool) : by_device_(pool.size()) {}
 
   /// Where the chunk's result goes. The address stays valid.
   [[nodiscard]] T* add(const chunk& c) {
@@ -99,7 +100,7 @@ struct running_total {
 
 /// Replaces each value by the combination of all up to it. `device` does it, if the host cannot.
 template <class T, class Op>
-void accumulate(core& pool, std::size_t device, std::vector<partial<T>>& parts, Op op) {
+void accumulate(runtime& pool, std::size_t device, std::vector<partial<T>>& parts, Op op) {
   if (parts.size() < 2) return;
   if constexpr (std::is_arithmetic_v<T> && operation_of<Op, T>() != operation::other) {
     running_total<portable_t<Op>>{}(parts.data(), parts.size());
@@ -109,4 +110,5 @@ void accumulate(core& pool, std::size_t device, std::vector<partial<T>>& parts, 
   }
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

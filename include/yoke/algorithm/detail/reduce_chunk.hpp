@@ -14,7 +14,8 @@
 #include <optional>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// Reads f(i) at position i.
 template <class F>
@@ -130,4 +131,5 @@ std::optional<A> reduce_range(pool_base& pool, const char* label, const In& in, 
                          [&](chunk& c) { return mapped<A>(source.at(c), f); });
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

@@ -14,7 +14,8 @@
 #include <optional>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// An output iterator that keeps one position and drops the rest.
 template <class T>
@@ -175,4 +176,5 @@ void scan(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op op)
   scan_in<Inclusive, accumulator_t<T, Op>>(pool, in, out, init, accumulating<T>(op));
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

@@ -17,7 +17,8 @@
 #include <type_traits>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// The order of a radix sort. For floating point it is `<` made total: NaNs go to the ends.
 template <class K, bool Descending>
@@ -174,4 +175,5 @@ private:
 #endif
 };
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

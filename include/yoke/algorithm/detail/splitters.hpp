@@ -2,14 +2,15 @@
 #pragma once
 
 #include <yoke/algorithm/detail/partials.hpp>
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
 #include <cstddef>
 #include <numeric>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 /// An element by its place. Equal keys are ordered by this, which keeps the sort stable and makes
 /// every cut exact.
@@ -74,7 +75,7 @@ struct rank_pivots {
 
 /// `keys[d]` is device d's sorted shard. The result is that of cut_search::cuts.
 template <class K, class Less>
-std::vector<std::vector<std::size_t>> find_cuts(core& pool, const partition& split,
+std::vector<std::vector<std::size_t>> find_cuts(runtime& pool, const partition& split,
                                                 const std::vector<const K*>& keys, Less less) {
   cut_search search(split);
   for (std::vector<position> pivots = search.pivots(); !pivots.empty(); pivots = search.pivots()) {
@@ -117,11 +118,13 @@ std::vector<std::vector<std::size_t>> find_cuts(core& pool, const partition& spl
   return search.cuts();
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE cut_search::cut_search(const partition& split)
     : split_(split),
@@ -189,5 +192,6 @@ YOKE_INLINE void cut_search::tighten() {
   }
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

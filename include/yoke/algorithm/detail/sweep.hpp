@@ -3,7 +3,7 @@
 
 #include <yoke/algorithm/detail/cccl.hpp>
 #include <yoke/algorithm/detail/operand.hpp>
-#include <yoke/plan/compilation.hpp>
+#include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
 #include <array>
@@ -12,7 +12,8 @@
 #include <string>
 #include <vector>
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 class sweep {
 public:
@@ -24,7 +25,7 @@ public:
   /// Checks that the columns line up. The turn is held for as long as the sweep lives.
   sweep(pool_base& pool, const std::string& model, std::initializer_list<column*> columns);
 
-  [[nodiscard]] core& pool() const { return pool_; }
+  [[nodiscard]] runtime& pool() const { return pool_; }
   [[nodiscard]] std::size_t size() const { return job_.work.items; }
 
   /// From here on each device has one run of items, the same in every `run`.
@@ -42,11 +43,11 @@ private:
 
   struct conveyor {
     std::size_t issued = 0;
-    std::array<mark, buffers> busy;
+    std::array<event, buffers> busy;
   };
 
-  core& pool_;
-  std::unique_lock<std::recursive_mutex> turn_;
+  runtime& pool_;
+  std::unique_lock<std::recursive_mutex> lock_;
   std::vector<column*> columns_;
   std::array<memory_kind, 3> kinds_{};
   job job_;
@@ -73,15 +74,17 @@ private:
   void convey(chunk& c, conveyor& belt, const std::function<void(chunk&)>& body) const;
 };
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 YOKE_INLINE sweep::sweep(pool_base& pool, const std::string& model,
                          std::initializer_list<column*> columns)
-    : pool_(core_of(pool)), turn_(pool_.turn()), columns_(columns) {
+    : pool_(runtime_of(pool)), lock_(pool_.lock()), columns_(columns) {
   const std::size_t size = columns_[0]->size;
   for (std::size_t i = 0; i < columns_.size(); ++i) {
     column& c = *columns_[i];
@@ -102,8 +105,8 @@ YOKE_INLINE sweep::sweep(pool_base& pool, const std::string& model,
   job_.work.streamed = streamed_bytes_ > 0;
   if (job_.is_resident) job_.work.dynamic = job_.work.multi_pass = false;
   if (job_.work.name.empty()) job_.work.name = tagged(model);
-  if (const placed_indices* const part = columns_[0]->placed) {
-    job_.placed = &part->split;
+  if (const placed_indices* const part = columns_[0]->partition) {
+    job_.partition = &part->split;
     job_.first = part->first;
     job_.teaches = false;
   }
@@ -111,21 +114,22 @@ YOKE_INLINE sweep::sweep(pool_base& pool, const std::string& model,
 
 YOKE_INLINE const partition& sweep::fix_split() {
   job_.work.dynamic = job_.work.multi_pass = false;
-  if (job_.placed == nullptr) {
+  if (job_.partition == nullptr) {
     pool_.catch_up(job_.work);
     fixed_ = pool_.policy->plan(pool_.infos(), job_.work);
-    job_.placed = &fixed_;
+    job_.partition = &fixed_;
   }
-  return *job_.placed;
+  return *job_.partition;
 }
 
 YOKE_INLINE void sweep::settle_on(const shards& data, const std::string& model) {
   data.require_pool(pool_);
-  if (job_.placed != nullptr && *job_.placed != data.cut)
-    throw invalid_argument(text({display_name(model), " was given vectors split ",
-                                 partition_text(*job_.placed), " and ", partition_text(data.cut),
-                                 ", which do not line up. Move one with yoke::redistribute."}));
-  job_.placed = &data.cut;
+  if (job_.partition != nullptr && *job_.partition != data.partition)
+    throw invalid_argument(
+        text({display_name(model), " was given vectors split ", partition_text(*job_.partition),
+              " and ", partition_text(data.partition),
+              ", which do not line up. Move one with yoke::redistribute."}));
+  job_.partition = &data.partition;
   job_.is_resident = true;
 }
 
@@ -183,7 +187,7 @@ YOKE_INLINE void sweep::run_erased(const std::function<void(chunk&)>& body) {
     }
   };
   job_.finish = [&](device& d) {
-    if (has_host_output_) d.main.follow(d.out.here());
+    if (has_host_output_) d.main.wait_for(d.out.record());
     if (finish) finish(d);
   };
   pool_.run(job_);
@@ -193,7 +197,7 @@ YOKE_INLINE void sweep::locate(chunk& c) const {
   for (const column* col : columns_) {
     if (col->resident != nullptr)
       c.data[col->slot] =
-          col->resident->at(c.d.index, c.first - col->resident->cut.offset(c.d.index));
+          col->resident->at(c.d.index, c.first - col->resident->partition.offset(c.d.index));
     if (col->is_on_host()) c.data[col->slot] = col->host + c.first * col->element_bytes;
   }
 }
@@ -202,8 +206,8 @@ YOKE_INLINE void sweep::convey(chunk& c, conveyor& belt,
                                const std::function<void(chunk&)>& body) const {
   device& d = c.d;
   std::byte* next = d.mem.staging() + belt.issued % buffers * buffer_bytes(d);
-  if (belt.issued == 0) d.in.follow(d.main.here()); // Earlier work may still use the room.
-  mark& busy = belt.busy[belt.issued++ % buffers];
+  if (belt.issued == 0) d.in.wait_for(d.main.record()); // Earlier work may still use the room.
+  event& busy = belt.busy[belt.issued++ % buffers];
   if (!busy.reached()) busy.wait();
   const auto on_host = c.data;
   for (const column* col : columns_) {
@@ -213,17 +217,18 @@ YOKE_INLINE void sweep::convey(chunk& c, conveyor& belt,
     if (col->reads)
       d.link.upload(c.data[col->slot], on_host[col->slot], bytes, kinds_[col->slot], d.in);
   }
-  d.main.follow(d.in.here());
+  d.main.wait_for(d.in.record());
   body(c);
-  busy = d.main.here();
+  busy = d.main.record();
   if (!has_host_output_ || prepares) return;
-  d.out.follow(busy);
+  d.out.wait_for(busy);
   for (const column* col : columns_)
     if (col->is_on_host() && col->writes)
       d.link.download(on_host[col->slot], c.data[col->slot], c.size * col->element_bytes,
                       kinds_[col->slot], d.out);
-  busy = d.out.here();
+  busy = d.out.record();
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 #endif

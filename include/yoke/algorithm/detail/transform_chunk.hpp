@@ -6,7 +6,8 @@
 #include <cub/device/device_transform.cuh>
 #endif
 
-namespace yoke::detail::inline YOKE_ABI {
+namespace yoke::detail {
+inline namespace YOKE_ABI {
 
 template <class T, class F, class... In>
 void transform_chunk(chunk& c, T* out, F f, In... in) {
@@ -29,4 +30,5 @@ void transform_columns(pool_base& pool, const char* label, Out& out, F f, Column
       });
 }
 
-} // namespace yoke::detail::inline YOKE_ABI
+} // namespace YOKE_ABI
+} // namespace yoke::detail

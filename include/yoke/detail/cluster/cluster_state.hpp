@@ -1,0 +1,256 @@
+#pragma once
+
+#include <yoke/algorithm/detail/operand.hpp>
+#include <yoke/detail/cluster/rank_consensus.hpp>
+#include <yoke/detail/device/system_memory.hpp>
+#include <yoke/detail/schedule/explain.hpp>
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// Whether this process may be one of several ranks, which could share a machine's GPUs.
+inline bool may_have_other_ranks() {
+  if (!is_mpi_running()) return false;
+  int is_main = 0, size = 0;
+  MPI_Is_thread_main(&is_main);
+  if (is_main == 0) return true; // Only the main thread may ask for the size.
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  return size > 1;
+}
+
+inline const bool defers_default_pools = (deferred_start::is_wanted = may_have_other_ranks, true);
+
+/// What every rank learns of every device after a call.
+struct shared_timing {
+  std::size_t items = 0;
+  double seconds = 0;
+  std::uint32_t passes = 0, warm = 0;
+};
+
+/// The state of a cluster on one rank.
+class cluster_state {
+public:
+  pool_base& pool;
+  rank_consensus ranks;
+  std::vector<device_info> devices; ///< Of every rank, in order.
+  partition devices_by_rank;
+  partition ranks_by_machine;          ///< Consecutive ranks on one machine are a group.
+  std::optional<communicator> machine; ///< This rank's group.
+  std::optional<communicator> leaders; ///< The first of each group; unused on the others.
+  work_history history;
+  std::vector<std::string> notes;
+  std::size_t sent_bytes = 0; ///< Of buffers, to other groups.
+
+  cluster_state(pool_base& local, MPI_Comm comm, std::string machine_name)
+      : pool(local), ranks(comm) {
+    if (machine_name.empty()) {
+      std::array<char, MPI_MAX_PROCESSOR_NAME> name{};
+      int length = 0;
+      MPI_Get_processor_name(name.data(), &length);
+      machine_name = name.data();
+    }
+    ranks.together("a new cluster", [&] {
+      if (access::has_started(pool)) pool.wait();
+    });
+    form_groups(ranks.world.gather(stable_hash(machine_name)));
+    divide_gpus(machine_name);
+    divide_memory(machine_name);
+
+    std::vector<std::size_t> counts;
+    for (const std::string& packed : ranks.world.gather(pack(pool.devices()))) {
+      const auto theirs = unpack<std::vector<device_info>>(packed);
+      for (device_info d : theirs) {
+        d.name += text({" on rank ", counts.size()});
+        d.uuid +=
+            text({"@", counts.size()}); // Keeps its speeds apart from those of the pool alone.
+        devices.push_back(std::move(d));
+      }
+      counts.push_back(theirs.size());
+    }
+    devices_by_rank = partition(std::move(counts));
+  }
+
+  [[nodiscard]] std::size_t first_device() const {
+    return devices_by_rank.offset(ranks.world.rank());
+  }
+
+  /// The index of the part of `p` that holds item `i`.
+  static std::size_t holder(const partition& p, std::size_t i) {
+    std::size_t part = 0;
+    while (p.offset(part + 1) <= i)
+      ++part;
+    return part;
+  }
+
+  /// This rank's counts.
+  [[nodiscard]] partition own_part(const partition& all) const {
+    require_devices(all, devices.size());
+    const auto first = all.counts().begin() + static_cast<std::ptrdiff_t>(first_device());
+    return partition({first, first + static_cast<std::ptrdiff_t>(pool.size())});
+  }
+
+  /// Every rank computes it, from the same numbers, and they check that they did.
+  partition plan(const workload& work) {
+    const std::string call =
+        text({"\"", display_name(work.name), "\" of ", work.items, " items (grain ", work.grain,
+              ", ", work.bytes_per_item, " + ", work.fixed_bytes, " bytes",
+              work.multi_pass ? ", multi_pass" : "", work.dynamic ? ", dynamic" : "", ")"});
+    if (work.bytes_per_item > 0 || work.fixed_bytes > 0) {
+      std::vector<std::size_t> memory(devices.size());
+      ranks.together(call, [&] {
+        std::ranges::copy(available_memory(pool.devices()), &memory[first_device()]);
+      });
+      share(memory);
+      for (std::size_t i = 0; i < devices.size(); ++i)
+        devices[i].available_memory = memory[i];
+    }
+    partition split;
+    const std::exception_ptr thrown = rank_consensus::attempt([&] {
+      const auto lock = runtime_of(pool).lock();
+      split = runtime_of(pool).policy->plan(devices, work);
+    });
+    const std::string counts = partition_text(split);
+    ranks.agree(call + " split " +
+                    (counts.size() < 100 ? counts : text({"#", stable_hash(counts)})),
+                thrown);
+    return split;
+  }
+
+  /// Plans `work`, has `part` do this rank's items, and shares the timings. Returns who took what.
+  partition execute(const workload& work, const std::function<void(const placed_indices&)>& part) {
+    const partition split = plan(work);
+    runtime& local = runtime_of(pool);
+    std::vector<shared_timing> shared(devices.size());
+    ranks.together(std::string(display_name(work.name)), [&] {
+      const auto lock = local.lock();
+      if (local.collector.oldest() != nullptr) local.wait();
+      local.collector.last_timings.clear();
+      placed_indices own{work, own_part(split), split.offset(first_device())};
+      own.work.items = own.split.total();
+      part(own);
+      local.wait(); // Only then is a lost device known.
+      for (const timing& t : local.collector.last_timings)
+        shared[first_device() + t.device] = {
+            t.items, t.seconds,
+            static_cast<std::uint32_t>(
+                local.collector.history.records.at(work.name).shares[t.device].passes),
+            t.warm};
+    });
+    share(shared);
+    return learn(work, shared);
+  }
+
+private:
+  /// One value a device, of which each rank has filled in its own.
+  template <class T>
+  void share(std::vector<T>& values) const {
+    ranks.world.share(reinterpret_cast<std::byte*>(values.data()), devices_by_rank * sizeof(T));
+  }
+
+  void form_groups(const std::vector<std::uint64_t>& machines) {
+    std::vector<std::size_t> sizes;
+    for (std::size_t r = 0; r < machines.size(); ++r) {
+      if (r == 0 || machines[r] != machines[r - 1]) sizes.push_back(0);
+      ++sizes.back();
+    }
+    ranks_by_machine = partition(std::move(sizes));
+    machine.emplace(ranks.world.get(),
+                    static_cast<int>(holder(ranks_by_machine, ranks.world.rank())));
+    leaders.emplace(ranks.world.get(), machine->rank() == 0 ? 0 : 1);
+  }
+
+  /// Ranks whose default pools see the same GPUs of one machine deal them out in turn.
+  void divide_gpus(const std::string& machine_name) {
+    const bool has_started = access::has_started(pool);
+    const bool is_default = !has_started || runtime_of(pool).devices.chosen.is_default;
+    const std::vector<device_info> gpus =
+        is_default ? candidate_gpus() : std::vector<device_info>();
+    std::string key = machine_name;
+    for (const device_info& gpu : gpus)
+      key += gpu.uuid + gpu.name;
+    const std::vector<std::uint64_t> keys = ranks.world.gather(gpus.empty() ? 0 : stable_hash(key));
+    const auto me = keys.begin() + static_cast<std::ptrdiff_t>(ranks.world.rank());
+    const auto sharers = static_cast<std::size_t>(std::ranges::count(keys, *me));
+    const auto place = static_cast<std::size_t>(std::count(keys.begin(), me, *me));
+
+    std::vector<int> own;
+    bool needs_gpu = !gpus.empty() && sharers > 1 && (!has_started || pool.size() > 1);
+    ranks.together("a new cluster", [&] {
+      if (needs_gpu && has_started && access::inside(pool).use_count() > 1) {
+        notes.emplace_back("Its GPUs are shared with other ranks, as the pool had containers "
+                           "already. Make the cluster first.");
+        needs_gpu = false;
+      }
+      if (!needs_gpu) return;
+      for (std::size_t i = place % gpus.size(); i < gpus.size(); i += sharers)
+        own.push_back(gpus[i].ordinal);
+      needs_gpu = !try_restart(own);
+    });
+    // Every rank has opened its own GPUs by now, so sharing takes none that is in exclusive mode.
+    ranks.together("a new cluster", [&] {
+      for (std::size_t step = 1; needs_gpu && step < gpus.size(); ++step) {
+        std::vector<int> with_other = own; // Its own are listed so that the report names them.
+        with_other.push_back(gpus[(place + step) % gpus.size()].ordinal);
+        needs_gpu = !try_restart(with_other);
+      }
+      pool.wait(); // A pool that still has not started does so as it would alone.
+    });
+  }
+
+  /// Returns false if none of those GPUs is usable.
+  bool try_restart(const std::vector<int>& ordinals) {
+    try {
+      access::restart(pool, ordinals);
+      return true;
+    } catch (const no_device_error&) {
+      return false;
+    }
+  }
+
+  /// Devices of any rank that allocate from one GPU, or from one system's memory, divide it.
+  void divide_memory(const std::string& machine_name) {
+    const device_set& local = runtime_of(pool).devices;
+    std::vector<std::uint64_t> own, all;
+    for (const device_info& d : local.chosen.members)
+      own.push_back(stable_hash(text({machine_name, " ", memory_name(d)})));
+    for (const std::string& packed : ranks.world.gather(pack(own)))
+      std::ranges::copy(unpack<std::vector<std::uint64_t>>(packed), std::back_inserter(all));
+    for (const std::size_t i : local.everyone()) {
+      const auto sharers = static_cast<std::size_t>(std::ranges::count(all, own[i]));
+      local[i].mem.lower_budget(budget_of(local.chosen.free_memory[i], sharers, local.options));
+    }
+  }
+
+  partition learn(const workload& work, const std::vector<shared_timing>& shared) {
+    std::vector<std::size_t> counts;
+    std::vector<timing> timings;
+    work_record& record = history.touch(work.name, devices.size());
+    double longest = 0;
+    for (std::size_t i = 0; i < shared.size(); ++i) {
+      const shared_timing& t = shared[i];
+      counts.push_back(t.items);
+      if (t.items > 0) timings.push_back({i, t.items, t.seconds, t.warm != 0});
+      work_history::note_share(record.shares[i], t.items, t.passes, t.seconds);
+      record.shares[i].fit = items_that_fit(devices[i], work);
+      longest = std::max(longest, t.seconds);
+    }
+    ++record.calls;
+    work_history::note_call(record, work.dynamic ? split_kind::dealt : split_kind::planned,
+                            work.items, longest);
+    const auto lock = runtime_of(pool).lock();
+    if (!timings.empty()) runtime_of(pool).policy->observe(devices, work, timings);
+    return partition(std::move(counts));
+  }
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail

@@ -1,0 +1,243 @@
+// The untyped memory behind containers and views.
+#pragma once
+
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/pool/pool_base.hpp>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+inline runtime& runtime_of(const pool_base& pool) { return *access::inside(pool); }
+
+void require_one_length(std::string_view call, std::size_t a, std::size_t b);
+
+/// A vector whose bytes `fill(pointer)` writes.
+template <class T, class Fill>
+std::vector<T> filled_vector(std::size_t n, Fill fill) {
+  if constexpr (std::is_same_v<T, bool>) { // std::vector<bool> holds bits.
+    const std::vector<char> bytes = filled_vector<char>(n, fill);
+    return {bytes.begin(), bytes.end()};
+  } else {
+    std::vector<T> values(n);
+    fill(values.data());
+    return values;
+  }
+}
+
+/// A run of elements on each device of a pool. A replicated buffer has the same count on each.
+struct shards {
+  std::shared_ptr<runtime> owner;
+  yoke::partition partition;
+  std::size_t element_bytes = 1;
+  std::vector<std::byte*> data{};
+
+  /// Element `i` of a device's own.
+  [[nodiscard]] std::byte* at(std::size_t device, std::size_t i = 0) const {
+    return data[device] + i * element_bytes;
+  }
+
+  void require_pool(const runtime& pool) const;
+
+  void require_pool(const shard& s) const;
+
+  static void require_length(std::size_t given, std::size_t own);
+
+  /// Copies from the host: each device's own part, or the same elements to all.
+  void upload(const void* source, bool same_to_all) const;
+
+  /// Copies the elements that `which` counts to the host, in order.
+  void download(void* target, const yoke::partition& which, memory_kind kind) const;
+
+  template <class T>
+  [[nodiscard]] std::vector<T> to_vector(const yoke::partition& which) const {
+    return filled_vector<T>(which.total(),
+                            [&](void* to) { download(to, which, memory_kind::pageable); });
+  }
+};
+
+bool has_memory(runtime& pool, const std::vector<std::size_t>& bytes);
+
+/// Throws unless every device has the bytes that `what` is about to need there.
+void require_memory(runtime& pool, std::string_view what, const std::vector<std::size_t>& bytes,
+                    std::string_view remedy = "Free some containers, or raise the pool's budget.");
+
+std::vector<std::size_t> bytes_by_device(const partition& elements, std::size_t element_bytes);
+
+/// Shards that own their memory.
+class storage : public shards {
+public:
+  /// Uninitialised. `what` names it in errors.
+  storage(const std::shared_ptr<runtime>& pool, yoke::partition where, std::size_t bytes_each,
+          std::string_view what);
+  storage(const storage&) = delete;
+  storage& operator=(const storage&) = delete;
+  ~storage() {
+    if (listed_) owner->layouts.remove(*listed_);
+  }
+
+  /// Lets later vectors of this length take its partition.
+  void list() { listed_ = owner->layouts.add(&partition); }
+
+  void zero();
+
+  /// Takes the other's memory for the devices on which it has any, and `next` as its partition.
+  void adopt(storage& other, yoke::partition next) noexcept;
+
+private:
+  std::vector<buffer> blocks_;
+  std::optional<layout_registry::entry> listed_;
+};
+
+/// Where a new vector goes: with the oldest of its length, or else where the policy puts it.
+partition place_vector(runtime& pool, std::size_t n, std::size_t element_bytes);
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+YOKE_INLINE void require_one_length(std::string_view call, std::size_t a, std::size_t b) {
+  if (a != b)
+    throw invalid_argument(text(
+        {call, " was given ranges of ", a, " and ", b, " elements. They must have one length."}));
+}
+
+YOKE_INLINE void shards::require_pool(const runtime& pool) const {
+  if (owner.get() != &pool)
+    throw invalid_argument("a container was used with a pool other than the one that it was made "
+                           "for. Copy it across through the host.");
+}
+
+YOKE_INLINE void shards::require_pool(const shard& s) const {
+  if (s.device() >= owner->size() || &owner->devices[s.device()] != &access::device_of(s))
+    throw invalid_argument("a container was used with a shard of another pool.");
+}
+
+YOKE_INLINE void shards::require_length(std::size_t given, std::size_t own) {
+  if (given != own)
+    throw invalid_argument(
+        text({"a host range of ", given, " elements cannot fill a container of ", own, "."}));
+}
+
+YOKE_INLINE void shards::upload(const void* source, bool same_to_all) const {
+  const auto lock = owner->lock();
+  const std::size_t length = same_to_all ? partition.counts()[0] : partition.total();
+  const memory_kind kind = owner->host_kind(source, length * element_bytes);
+  owner->on_devices(
+      "upload", partition,
+      [&](shard& s) {
+        device& d = access::device_of(s);
+        const std::size_t first = same_to_all ? 0 : partition.offset(d.index);
+        d.link.upload(at(d.index), static_cast<const std::byte*>(source) + first * element_bytes,
+                      partition.counts()[d.index] * element_bytes, kind, d.main);
+      },
+      false);
+}
+
+YOKE_INLINE void shards::download(void* target, const yoke::partition& which,
+                                  memory_kind kind) const {
+  const auto lock = owner->lock();
+  owner->on_devices(
+      "download", which,
+      [&](shard& s) {
+        device& d = access::device_of(s);
+        d.link.download(static_cast<std::byte*>(target) + which.offset(d.index) * element_bytes,
+                        at(d.index), which.counts()[d.index] * element_bytes, kind, d.main);
+      },
+      true);
+}
+
+YOKE_INLINE bool has_memory(runtime& pool, const std::vector<std::size_t>& bytes) {
+  return std::ranges::equal(bytes, available_memory(pool.infos()), std::less_equal{});
+}
+
+YOKE_INLINE void require_memory(runtime& pool, std::string_view what,
+                                const std::vector<std::size_t>& bytes, std::string_view remedy) {
+  const device_span devices = pool.infos();
+  for (std::size_t i = 0; i < devices.size(); ++i)
+    if (bytes[i] > devices[i].available_memory)
+      throw capacity_error(
+          text({what, " needs ", bytes_text(bytes[i]), " on ", device_text(i, devices[i]),
+                ", which has ", bytes_text(devices[i].available_memory), " available. ", remedy}),
+          bytes[i], available_memory(devices));
+}
+
+YOKE_INLINE std::vector<std::size_t> bytes_by_device(const partition& elements,
+                                                     std::size_t element_bytes) {
+  std::vector<std::size_t> bytes = elements.counts();
+  for (std::size_t& b : bytes)
+    b = saturating_product(b, element_bytes);
+  return bytes;
+}
+
+YOKE_INLINE storage::storage(const std::shared_ptr<runtime>& pool, yoke::partition where,
+                             std::size_t bytes_each, std::string_view what)
+    : shards{pool, std::move(where), bytes_each}, blocks_(pool->size()) {
+  const auto lock = pool->lock();
+  require_devices(partition, pool->size());
+  const std::vector<std::size_t> bytes = bytes_by_device(partition, element_bytes);
+  require_memory(*pool, what, bytes,
+                 "Give it another partition, free some containers, or raise the pool's budget.");
+  data.resize(pool->size());
+  try {
+    pool->devices.on(pool->devices.everyone(), [&](device& d) {
+      blocks_[d.index] = d.mem.allocate(bytes[d.index]);
+      data[d.index] = blocks_[d.index].get();
+    });
+  } catch (const capacity_error&) {
+    blocks_.clear();
+    pool->trim();
+    throw;
+  }
+}
+
+YOKE_INLINE void storage::zero() {
+  const auto lock = owner->lock();
+  owner->on_devices(
+      "zero", partition,
+      [&](shard& s) {
+        access::device_of(s).main.fill(at(s.device()), std::byte{0},
+                                       partition.counts()[s.device()] * element_bytes);
+      },
+      false);
+}
+
+YOKE_INLINE void storage::adopt(storage& other, yoke::partition next) noexcept {
+  for (std::size_t d = 0; d < data.size(); ++d) {
+    if (other.data[d] == nullptr && next.counts()[d] > 0) continue;
+    std::swap(blocks_[d], other.blocks_[d]);
+    std::swap(data[d], other.data[d]);
+  }
+  partition = std::move(next);
+}
+
+YOKE_INLINE partition place_vector(runtime& pool, std::size_t n, std::size_t element_bytes) {
+  const auto lock = pool.lock();
+  if (auto twin = pool.layouts.oldest_of_length(n)) return std::move(*twin);
+  workload work;
+  work.items = n;
+  work.bytes_per_item = element_bytes;
+  try {
+    return pool.policy->plan(pool.infos(), work);
+  } catch (const capacity_error& shortfall) {
+    throw capacity_error(
+        text(
+            {"a vector of ", n, " elements needs ", bytes_text(shortfall.needed()),
+             ", more than the policy can place: the devices hold ", max_items(pool.infos(), work),
+             ". Free some containers, or pass the host range to the algorithm, which streams it."}),
+        shortfall.needed(), shortfall.available());
+  }
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/device/backend.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+enum class memory_kind : std::uint8_t { pageable, pinned, device, managed };
+
+struct location {
+  memory_kind kind = memory_kind::pageable;
+  int ordinal = -1; ///< The GPU, for device and managed memory.
+};
+
+enum class peer_access : std::uint8_t { absent, refused, already_on, turned_on };
+
+/// All that the layers above ask of one GPU or one group of CPU threads.
+///
+/// Only a pool's own threads call it, and it may leave its device current there. Failures are
+/// thrown as device_error.
+class backend {
+public:
+  backend() = default;
+  backend(const backend&) = delete;
+  backend& operator=(const backend&) = delete;
+  virtual ~backend() = default;
+
+  /// Makes this the calling thread's device, and forgets that thread's last error.
+  virtual void select() = 0;
+  /// Throws if a launch since `select` failed.
+  virtual void check_launches() = 0;
+
+  [[nodiscard]] virtual std::size_t free_memory() = 0;
+  /// Null if there is no room.
+  [[nodiscard]] virtual void* allocate(std::size_t bytes, memory_kind kind) = 0;
+  /// False if this device is past freeing anything.
+  virtual bool release(void* block, memory_kind kind) noexcept = 0;
+  [[nodiscard]] virtual location locate(const void* pointer) = 0;
+  /// False where the host faults on all managed memory while any kernel runs, as under WSL2.
+  [[nodiscard]] virtual bool has_concurrent_managed_access() = 0;
+
+  [[nodiscard]] virtual stream_handle make_stream() = 0;
+  virtual void destroy_stream(stream_handle stream) noexcept = 0;
+  virtual void synchronize(stream_handle stream) = 0;
+  /// Whether nothing more will run there, because it is done or has failed.
+  [[nodiscard]] virtual bool is_idle(stream_handle stream) noexcept = 0;
+
+  [[nodiscard]] virtual void* make_event(bool timed) = 0;
+  virtual void destroy_event(void* event) noexcept = 0;
+  virtual void record(void* event, stream_handle stream) = 0;
+  virtual void order(stream_handle stream, void* after_event) = 0;
+  [[nodiscard]] virtual bool is_done(void* event) = 0;
+  virtual void wait(void* event) = 0;
+  [[nodiscard]] virtual double seconds_between(void* earlier, void* later) = 0;
+
+  /// Within this device, or between it and pinned or managed memory.
+  virtual void copy(void* to, const void* from, std::size_t bytes, stream_handle stream) = 0;
+  virtual void copy_from_peer(void* to, int peer, const void* from, std::size_t bytes,
+                              stream_handle stream) = 0;
+  virtual void fill(void* to, std::byte value, std::size_t bytes, stream_handle stream) = 0;
+
+  [[nodiscard]] virtual peer_access enable_peer(int peer) = 0;
+  virtual void disable_peer(int peer) = 0;
+
+  /// Writes `count` copies of a few bytes, by doubling, so that it needs no kernel.
+  void repeat(std::byte* to, std::span<const std::byte> pattern, std::size_t count,
+              stream_handle stream);
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+YOKE_INLINE void backend::repeat(std::byte* to, std::span<const std::byte> pattern,
+                                 std::size_t count, stream_handle stream) {
+  const std::size_t bytes = pattern.size() * count;
+  if (std::ranges::count(pattern, pattern[0]) == std::ssize(pattern))
+    return fill(to, pattern[0], bytes, stream);
+  for (std::size_t i = 0; i < pattern.size(); ++i)
+    fill(to + i, pattern[i], 1, stream);
+  for (std::size_t done = pattern.size(); done < bytes; done *= 2)
+    copy(to + done, to, std::min(done, bytes - done), stream);
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif

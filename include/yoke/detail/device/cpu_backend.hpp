@@ -1,0 +1,106 @@
+#pragma once
+
+#include <yoke/detail/device/backend_interface.hpp>
+#include <yoke/detail/device/cpu_for.hpp>
+#include <yoke/detail/device/system_memory.hpp>
+#include <yoke/plan/device_info.hpp>
+#include <yoke/plan/partition.hpp>
+
+#include <chrono>
+#include <cstring>
+#include <new>
+#include <string>
+#include <thread>
+
+#if YOKE_HAS_CPU
+#include <omp.h>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+inline int cpu_threads() { return omp_get_max_threads(); }
+
+inline device_info describe_cpu(int threads) {
+  device_info cpu;
+  cpu.name = text({"CPU, ", threads, threads == 1 ? " thread" : " threads"});
+  cpu.uuid = text({"CPU-", threads});
+  cpu.kind = device_kind::cpu;
+  cpu.threads = threads;
+  cpu.total_memory = system_memory("MemTotal");
+  cpu.available_memory = system_memory("MemAvailable");
+  return cpu;
+}
+
+/// Work on a CPU device is done when the call returns, so it has no streams, and an event is a
+/// time.
+class cpu_backend final : public backend {
+public:
+  explicit cpu_backend(int threads) : threads_(threads) {}
+
+  void select() override { omp_set_num_threads(threads_); }
+  void check_launches() override {}
+
+  std::size_t free_memory() override { return system_memory("MemAvailable"); }
+  void* allocate(std::size_t bytes, memory_kind /*kind*/) override {
+    return ::operator new(bytes, alignment, std::nothrow);
+  }
+  bool release(void* block, memory_kind /*kind*/) noexcept override {
+    ::operator delete(block, alignment);
+    return true;
+  }
+  location locate(const void* /*pointer*/) override { return {}; }
+  bool has_concurrent_managed_access() override { return true; }
+
+  stream_handle make_stream() override { return nullptr; }
+  void destroy_stream(stream_handle /*stream*/) noexcept override {}
+  void synchronize(stream_handle /*stream*/) override {}
+  bool is_idle(stream_handle /*stream*/) noexcept override { return true; }
+
+  void* make_event(bool /*timed*/) override { return new clock::time_point; }
+  void destroy_event(void* event) noexcept override { delete &time_of(event); }
+  void record(void* event, stream_handle /*stream*/) override { time_of(event) = clock::now(); }
+  void order(stream_handle /*stream*/, void* /*after_event*/) override {}
+  bool is_done(void* /*event*/) override { return true; }
+  void wait(void* /*event*/) override {}
+  double seconds_between(void* earlier, void* later) override {
+    return std::chrono::duration<double>(time_of(later) - time_of(earlier)).count();
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes, stream_handle /*stream*/) override {
+    in_blocks(bytes, [=](std::size_t at, std::size_t n) {
+      std::memcpy(static_cast<std::byte*>(to) + at, static_cast<const std::byte*>(from) + at, n);
+    });
+  }
+  void copy_from_peer(void* to, int /*peer*/, const void* from, std::size_t bytes,
+                      stream_handle stream) override {
+    copy(to, from, bytes, stream);
+  }
+  void fill(void* to, std::byte value, std::size_t bytes, stream_handle /*stream*/) override {
+    in_blocks(bytes, [=](std::size_t at, std::size_t n) {
+      std::memset(static_cast<std::byte*>(to) + at, static_cast<int>(value), n);
+    });
+  }
+
+  peer_access enable_peer(int /*peer*/) override { return peer_access::absent; }
+  void disable_peer(int /*peer*/) override {}
+
+private:
+  using clock = std::chrono::steady_clock;
+  static constexpr std::align_val_t alignment{256};
+
+  int threads_;
+
+  static clock::time_point& time_of(void* event) { return *static_cast<clock::time_point*>(event); }
+
+  template <class F>
+  void in_blocks(std::size_t bytes, F f) {
+    constexpr std::size_t block = std::size_t{1} << 20;
+    select();
+    cpu_for(ceil_div(bytes, block),
+            [=](std::size_t i) { f(i * block, std::min(bytes, (i + 1) * block) - i * block); });
+  }
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif

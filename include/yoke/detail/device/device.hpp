@@ -1,0 +1,160 @@
+#pragma once
+
+#include <yoke/detail/device/backend_interface.hpp>
+#include <yoke/detail/device/host_link.hpp>
+#include <yoke/detail/device/host_ranges.hpp>
+#include <yoke/detail/device/memory.hpp>
+#include <yoke/detail/device/stream.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/plan/device_info.hpp>
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <utility>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// One member of a pool. Kernels run in `main`; `in` and `out` carry transfers beside them, and
+/// are joined into `main` before the call that used them returns.
+class device {
+public:
+  const std::size_t index;
+  device_info info;
+  backend& api;
+  event_cache events;
+  stream main{events}, in{events}, out{events};
+  event bridge = main.record(); ///< Its event orders `main` with users' streams.
+  memory mem;
+  host_link link;
+  std::size_t probe_bytes = 0; ///< A transfer of this size takes several latencies.
+  double probe_seconds = 0;    ///< And this long from the host.
+
+  device(std::size_t position, const device_info& description, backend& calls, health& state,
+         host_ranges& ranges, std::span<std::byte> pinned, std::size_t copy_helpers);
+
+  [[nodiscard]] bool is_gpu() const noexcept { return info.kind == device_kind::gpu; }
+  [[nodiscard]] bool is_idle() const noexcept {
+    return main.is_idle() && in.is_idle() && out.is_idle();
+  }
+
+  /// False if even the largest probe took little more than the latency.
+  [[nodiscard]] bool is_link_measured() const { return probe_seconds >= 4 * info.latency; }
+
+  /// The bytes that its link carries in one latency: the unit in which chunks are sized.
+  [[nodiscard]] double bytes_per_latency() const { return info.link_bandwidth * info.latency; }
+
+  /// What kind of host memory this is. Throws if the pool cannot use it as a host range.
+  [[nodiscard]] memory_kind host_kind(const void* data, std::size_t bytes) const;
+
+  /// The least time that `operation` took in `s`. Events time it, so that a host which is slow to
+  /// wake does not make a link look slow for good.
+  template <class Operation>
+  static double best_time(stream& s, int tries, Operation operation) {
+    double best = 1e9;
+    for (int i = 0; i < tries; ++i) {
+      const event start = s.record_timed();
+      operation();
+      const event stop = s.record_timed();
+      stop.wait();
+      best = std::min(best, stop.seconds_after(start));
+    }
+    return best;
+  }
+
+  /// Measures latency, then link speed by transfers that grow until latency no longer dominates.
+  void measure();
+
+  /// Bytes a second, from a transfer that `best_time` timed.
+  [[nodiscard]] double rate_of(std::size_t bytes, double seconds) const {
+    return static_cast<double>(bytes) /
+           std::max(seconds - one_byte_seconds_, one_byte_seconds_ / 2);
+  }
+
+private:
+  host_ranges& ranges_;
+  double one_byte_seconds_ = 0; // By `best_time`, so without the host's part of the latency.
+
+  /// Sets the latency, the probe and the bandwidth from uploads of up to `largest` bytes.
+  void time_uploads(std::byte* target, std::size_t largest);
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+YOKE_INLINE device::device(std::size_t position, const device_info& description, backend& calls,
+                           health& state, host_ranges& ranges, std::span<std::byte> pinned,
+                           std::size_t copy_helpers)
+    : index(position), info(description), api(calls), events(calls, state),
+      mem(calls, main, device_text(position, description), description.available_memory),
+      link(pinned, copy_helpers, info.link_bandwidth), ranges_(ranges) {}
+
+YOKE_INLINE memory_kind device::host_kind(const void* data, std::size_t bytes) const {
+  return ranges_.kind_of(is_gpu() || ranges_.gpu == nullptr ? api : *ranges_.gpu, data, bytes);
+}
+
+YOKE_INLINE void device::measure() {
+  std::size_t slack = 0;
+  const std::size_t largest = std::min({mem.staging_bytes(), link.slot_bytes()});
+  if (!is_gpu()) {
+    info.latency = 2e-6 * (1 + info.threads); // About what waking its threads takes.
+    return;
+  }
+  if (largest == 0) return;
+  buffer target = mem.scratch(largest, slack);
+  time_uploads(target.get(), largest);
+  link.sampler.least_seconds = one_byte_seconds_;
+  target.reset();
+  mem.trim();
+}
+
+// An event in an idle stream fires at once, so a host that stalls before it issues the copy makes
+// the copy look long. No timing is ever too short, so the shortest and the fastest can be trusted.
+YOKE_INLINE void device::time_uploads(std::byte* target, std::size_t largest) {
+  constexpr double event_resolution = 1e-6;
+  const std::byte* const source = link.outgoing(in).data;
+  double best_rate = 0;
+  one_byte_seconds_ = info.latency = 1e9;
+  const auto sample = [&](std::size_t bytes, int tries) {
+    const double seconds =
+        std::max(best_time(in, tries, [&] { in.copy(target, source, bytes); }), event_resolution);
+    best_rate = std::max(best_rate, static_cast<double>(bytes) / seconds);
+    one_byte_seconds_ = std::min(one_byte_seconds_, seconds);
+    info.latency = std::min(info.latency, 8 * seconds); // A longer round trip is the host's load.
+    return seconds;
+  };
+  double smaller_seconds = sample(1, 3);
+  for (int i = 0; i < 3; ++i) {
+    const clock::time_point start = clock::now();
+    in.copy(target, source, 1);
+    in.synchronize();
+    info.latency = std::min(info.latency, seconds_since(start));
+  }
+
+  // A larger copy is never slower by the byte than a smaller one, unless the host stalled.
+  const auto is_stalled = [&] {
+    return static_cast<double>(probe_bytes) / probe_seconds < 0.8 * best_rate;
+  };
+  for (probe_bytes = 16; probe_bytes < largest; smaller_seconds = probe_seconds) {
+    const std::size_t smaller = std::exchange(probe_bytes, std::min(4 * probe_bytes, largest));
+    probe_seconds = sample(probe_bytes, 1);
+    if (is_link_measured() || probe_bytes == largest)
+      probe_seconds = std::min(probe_seconds, sample(probe_bytes, 2));
+    if (!is_link_measured()) continue;
+    smaller_seconds = std::min(smaller_seconds, sample(smaller, 2));
+    if (probe_seconds >= 2 * smaller_seconds && !is_stalled()) break;
+  }
+  for (int retries = 8; retries > 0 && is_stalled(); --retries) // No larger size is left to try.
+    probe_seconds = std::min(probe_seconds, sample(probe_bytes, 1));
+  info.link_bandwidth = std::max(rate_of(probe_bytes, probe_seconds), best_rate);
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif

@@ -1,0 +1,211 @@
+// Decides which devices a pool gets, and how much of their memory.
+#pragma once
+
+#include <yoke/detail/device/backend_interface.hpp>
+#include <yoke/detail/device/health.hpp>
+#include <yoke/detail/device/kernel_images.hpp>
+#include <yoke/detail/device/worker_threads.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/floating.hpp>
+#include <yoke/device/options.hpp>
+#include <yoke/plan/device_info.hpp>
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+struct device_selection {
+  std::vector<device_info> members;     ///< With available_memory set to the budget.
+  std::vector<std::size_t> free_memory; ///< Of the members, at the start.
+  std::vector<device_info> skipped;     ///< Each with its problem.
+  std::vector<std::string> notes;
+  std::vector<int> skippable; ///< The ordinals of the GPUs that nobody named.
+  bool is_default = false;    ///< Nobody named the devices, and no cluster has dealt them.
+};
+
+/// Narrows the GPUs that a pool tries.
+struct gpu_filter {
+  /// The ordinals that a default pool may take; empty for all. With any, it never takes the CPU.
+  std::vector<int> allowed{};
+  std::map<int, int> failures{}; ///< By ordinal, the CUDA error of an earlier attempt to start.
+};
+
+/// Throws if a number in the options is out of range.
+void validate_options(const pool_options& options);
+
+/// Whether neither the options nor YOKE_DEVICES name the devices.
+bool is_default_selection(const pool_options& options);
+
+/// The visible GPUs that are not known to be unusable. It creates no context.
+std::vector<device_info> candidate_gpus();
+
+/// The budget of one of `sharers` devices that allocate from the same memory.
+std::size_t budget_of(std::size_t free_bytes, std::size_t sharers, const pool_options& options);
+
+std::unique_ptr<backend> make_backend(const device_info& device, health& state);
+
+void add_cpu(device_selection& r, int threads, std::ptrdiff_t gpus);
+
+device_selection select_devices(const pool_options& options, const gpu_filter& filter);
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+#include <yoke/detail/device/device_list_parser.hpp>
+#include <yoke/detail/device/discovery.hpp>
+#include <yoke/detail/device/system_memory.hpp>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+YOKE_INLINE std::unique_ptr<backend> make_backend(const device_info& device,
+                                                  [[maybe_unused]] health& state) {
+#if YOKE_HAS_GPU && YOKE_HAS_CPU
+  if (device.kind == device_kind::cpu) return std::make_unique<cpu_backend>(device.threads);
+#endif
+#if YOKE_HAS_GPU
+  return std::make_unique<gpu_backend>(device, state);
+#else
+  return std::make_unique<cpu_backend>(device.threads);
+#endif
+}
+
+/// Marks a GPU as unusable, since starting it gave that CUDA error.
+inline void note_failure(device_info& gpu, [[maybe_unused]] int code) {
+  gpu.available_memory = 0;
+#if YOKE_HAS_GPU
+  gpu.problem = "it failed to start: " + cuda_text(static_cast<cudaError_t>(code));
+  if (code == cudaErrorDevicesUnavailable)
+    gpu.problem = "it is busy: another process holds it in exclusive mode";
+  if (code == cudaErrorMemoryAllocation) gpu.problem = "it has too little free memory to start";
+#endif
+}
+
+/// Gives a GPU its context on the calling thread, and notes its free memory or its problem.
+/// A fatal error is thrown, unless the GPU may be skipped.
+inline void try_gpu([[maybe_unused]] device_info& gpu, [[maybe_unused]] bool is_skippable) {
+#if YOKE_HAS_GPU
+  if (!gpu.problem.empty()) return;
+  health state;
+  try {
+    gpu_backend api(gpu, state);
+    api.select();
+    gpu.problem = missing_kernels(gpu);
+    gpu.available_memory = api.free_memory();
+  } catch (const device_error& refusal) {
+    if (!is_skippable) state.check();
+    note_failure(gpu, refusal.code());
+  }
+#endif
+}
+
+YOKE_INLINE void validate_options(const pool_options& options) {
+  if (!is_within(options.memory_fraction, 0, 1) || options.memory_fraction == 0)
+    throw invalid_argument(text({"pool_options::memory_fraction is ", options.memory_fraction,
+                                 ". It must be above 0 and at most 1."}));
+  if (!is_non_negative(options.deadline.count()) || options.deadline.count() == 0)
+    throw invalid_argument("pool_options::deadline must be a positive time.");
+}
+
+YOKE_INLINE bool is_default_selection(const pool_options& options) {
+  return trim(options.devices).empty() && trim(environment("YOKE_DEVICES").value_or("")).empty();
+}
+
+YOKE_INLINE std::vector<device_info> candidate_gpus() {
+  std::vector<device_info> gpus = find_gpus().gpus;
+  std::erase_if(gpus, [](const device_info& gpu) { return !gpu.problem.empty(); });
+  return gpus;
+}
+
+YOKE_INLINE std::size_t budget_of(std::size_t free_bytes, std::size_t sharers,
+                                  const pool_options& options) {
+  const auto share = static_cast<std::size_t>(
+      options.memory_fraction * static_cast<double>(free_bytes) / static_cast<double>(sharers));
+  return options.memory_limit != 0 ? std::min(share, options.memory_limit) : share;
+}
+
+/// Devices on one GPU divide its memory, and CPU devices and integrated GPUs divide the system's.
+inline void set_budgets(std::vector<device_info>& members, const pool_options& options) {
+  for (device_info& member : members) {
+    const auto sharers = std::ranges::count(members, memory_name(member), memory_name);
+    member.available_memory =
+        budget_of(member.available_memory, static_cast<std::size_t>(sharers), options);
+  }
+}
+
+YOKE_INLINE void add_cpu([[maybe_unused]] device_selection& r, [[maybe_unused]] int threads,
+                         [[maybe_unused]] std::ptrdiff_t gpus) {
+#if YOKE_HAS_CPU // Each GPU needs a core to feed it.
+  r.members.push_back(
+      describe_cpu(threads > 0 ? threads : std::max(cpu_threads() - static_cast<int>(gpus), 1)));
+#endif
+}
+
+YOKE_INLINE device_selection select_devices(const pool_options& options, const gpu_filter& filter) {
+  validate_options(options);
+  device_selection r;
+  const bool is_given = !trim(options.devices).empty();
+  const std::string list = is_given ? options.devices : environment("YOKE_DEVICES").value_or("");
+  r.is_default = is_default_selection(options);
+  visible_gpus visible = find_gpus();
+  std::vector<choice> chosen =
+      device_list_parser(visible, is_given ? "pool_options::devices" : "YOKE_DEVICES")
+          .parse(r.is_default ? "all" : std::string_view(list));
+  if (!filter.allowed.empty()) {
+    std::erase_if(chosen,
+                  [&](const choice& c) { return std::ranges::count(filter.allowed, c.gpu) == 0; });
+    r.is_default = false;
+  }
+  if (has_gpu && environment("CUDA_VISIBLE_DEVICE"))
+    r.notes.emplace_back(
+        "CUDA_VISIBLE_DEVICE is set, but has no effect: CUDA reads CUDA_VISIBLE_DEVICES.");
+
+  std::vector<device_info*> wanted;
+  for (device_info& gpu : visible.gpus) {
+    const auto names_it = [&](const choice& c) { return c.gpu == gpu.ordinal && c.named; };
+    if (std::ranges::count(chosen, gpu.ordinal, &choice::gpu) == 0) continue;
+    wanted.push_back(&gpu);
+    if (std::ranges::none_of(chosen, names_it)) r.skippable.push_back(gpu.ordinal);
+    if (filter.failures.contains(gpu.ordinal)) note_failure(gpu, filter.failures.at(gpu.ordinal));
+  }
+  worker_threads starters(
+      wanted.size()); // Contexts are slow to make, and the caller's must not change.
+  starters.run(starters.everyone(), [&](std::size_t i) {
+    try_gpu(*wanted[i], std::ranges::count(r.skippable, wanted[i]->ordinal) > 0);
+  });
+
+  std::string reasons = visible.why_none;
+  for (const choice& c : chosen) {
+    if (c.gpu < 0) {
+      add_cpu(r, c.threads, std::ssize(wanted));
+      continue;
+    }
+    const device_info& gpu = visible.gpus[static_cast<std::size_t>(c.gpu)];
+    (gpu.problem.empty() ? r.members : r.skipped).push_back(gpu);
+    if (gpu.problem.empty()) continue;
+    const std::string reason = gpu_text(gpu) + " cannot be used: " + gpu.problem;
+    if (c.named) throw no_device_error(reason + ".");
+    reasons += (reasons.empty() ? "" : "; ") + reason;
+  }
+  if (r.members.empty()) {
+    if (!has_cpu || !filter.allowed.empty())
+      throw no_device_error("there is no usable GPU: " + reasons + ".");
+    if (has_gpu)
+      r.notes.push_back("Running on the CPU, as there is no usable GPU: " + reasons + ".");
+    add_cpu(r, 0, 0);
+  }
+  for (const device_info& member : r.members)
+    r.free_memory.push_back(member.available_memory);
+  set_budgets(r.members, options);
+  return r;
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif

@@ -1,0 +1,238 @@
+#pragma once
+
+#include <yoke/detail/device/device.hpp>
+#include <yoke/detail/device/device_selection.hpp>
+#include <yoke/detail/device/worker_threads.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <span>
+#include <thread>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// A pool's devices, each with its thread. Whatever touches a device runs on one of those threads,
+/// so the caller's current device never changes. One caller at a time.
+class device_set {
+public:
+  using task = std::function<void(device&)>;
+
+  health state;
+  const pool_options options;
+  const device_selection chosen;
+  host_ranges ranges;
+
+  /// Starts the devices. A GPU that fails on the way is skipped, unless it was named.
+  [[nodiscard]] static device_set start(const pool_options& options, gpu_filter filter);
+
+  device_set(const device_set&) = delete;
+  device_set& operator=(const device_set&) = delete;
+  ~device_set() { close(); }
+
+  [[nodiscard]] std::size_t size() const noexcept { return devices_.size(); }
+  [[nodiscard]] device& operator[](std::size_t i) const { return *devices_[i]; }
+  [[nodiscard]] std::span<const std::size_t> everyone() const { return workers_.everyone(); }
+  [[nodiscard]] bool has_gpus() const { return devices_[coordinator_]->is_gpu(); }
+
+  /// Runs `work` for those devices at once, each on its own thread. If any throws, the streams
+  /// drain and the first one's exception is rethrown, unless a device has failed.
+  void on(std::span<const std::size_t> who, const task& work);
+  void on(std::size_t one, const task& work) { on({&one, 1}, work); }
+
+  /// Runs `work` on one thread that may use every device. Transfers between devices are issued
+  /// so, because an event must be recorded before anything waits for it.
+  void on_coordinator(const task& work) { on(coordinator_, work); }
+
+  /// Drains the streams, without throwing, and runs `work` on the conducting thread.
+  void finally(const std::function<void()>& work) noexcept;
+
+private:
+  /// A GPU that nobody named failed to start.
+  struct skippable_failure : device_error {
+    explicit skippable_failure(const device_error& cause) : device_error(cause) {}
+  };
+
+  worker_threads workers_;
+  std::vector<std::unique_ptr<backend>> backends_;
+  std::vector<std::unique_ptr<device>> devices_;
+  std::size_t coordinator_ = 0;
+  std::byte* pinned_ = nullptr;
+
+  device_set(pool_options given, const gpu_filter& filter);
+
+  /// One block for the whole pool, so that scarce pinned memory is shared fairly.
+  std::size_t pin(std::size_t gpus);
+
+  void open();
+
+  /// Waits for a device's streams. Those of a failed pool get a moment, and then count as stuck.
+  void drain(const device& d) noexcept;
+
+  void recover() noexcept;
+
+  void close() noexcept;
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+YOKE_INLINE device_set device_set::start(const pool_options& options, gpu_filter filter) {
+  for (;;) {
+    try {
+      return {options, filter};
+    } catch (const skippable_failure& failure) {
+      filter.failures[failure.ordinal()] = failure.code();
+    }
+  }
+}
+
+YOKE_INLINE device_set::device_set(pool_options given, const gpu_filter& filter)
+    : options(std::move(given)), chosen(select_devices(options, filter)),
+      workers_(chosen.members.size()), devices_(chosen.members.size()) {
+  for (const device_info& member : chosen.members)
+    backends_.push_back(make_backend(member, state));
+  const auto first_gpu = std::ranges::find(chosen.members, device_kind::gpu, &device_info::kind);
+  if (first_gpu != chosen.members.end())
+    coordinator_ = static_cast<std::size_t>(first_gpu - chosen.members.begin());
+  try {
+    open();
+  } catch (const device_error& problem) {
+    close();
+    if (std::ranges::count(chosen.skippable, problem.ordinal()) == 0) throw;
+    throw skippable_failure(problem);
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+YOKE_INLINE void device_set::on(std::span<const std::size_t> who, const task& work) {
+  try {
+    workers_.run(who, [&](std::size_t i) {
+      backends_[i]->select();
+      work(*devices_[i]);
+    });
+  } catch (...) {
+    recover();
+    state.check();
+    throw;
+  }
+}
+
+YOKE_INLINE void device_set::finally(const std::function<void()>& work) noexcept {
+  workers_.run({&coordinator_, 1}, [&](std::size_t) {
+    for (const auto& d : devices_)
+      if (d) drain(*d);
+    work();
+  });
+}
+
+YOKE_INLINE std::size_t device_set::pin(std::size_t gpus) {
+  constexpr std::size_t most_each = std::size_t{32} << 20, most_in_all = std::size_t{256} << 20;
+  constexpr std::size_t least_each = 2 * host_link::ring_size * 64;
+  const std::size_t budget =
+      std::ranges::max(chosen.members, {}, &device_info::available_memory).available_memory;
+  std::size_t each = std::max(std::min({most_each, most_in_all / gpus, budget}), least_each);
+  backend& api = *backends_[coordinator_];
+  const auto attempt = [&] {
+    each = std::max(each / least_each, std::size_t{1}) * least_each;
+    pinned_ = static_cast<std::byte*>(api.allocate(each * gpus, memory_kind::pinned));
+    return pinned_ != nullptr;
+  };
+  if (attempt()) return each;
+  do {
+    each /= 2;
+  } while (!attempt() && each > least_each);
+  if (pinned_ != nullptr) api.release(pinned_, memory_kind::pinned);
+  each /= 4; // It is scarce, so leave most of it to others.
+  if (attempt()) return each;
+  throw capacity_error("no pinned host memory is left for staging. Free some, or raise the "
+                       "limit on locked memory.",
+                       least_each * gpus, {0});
+}
+
+YOKE_INLINE void device_set::open() {
+  std::vector<std::size_t> gpus_before(size() + 1);
+  for (std::size_t i = 0; i < size(); ++i)
+    gpus_before[i + 1] = gpus_before[i] + (chosen.members[i].kind == device_kind::gpu);
+  const std::size_t gpus = gpus_before.back();
+  std::size_t each = 0;
+  ranges.has_cpu_device = gpus < size();
+  if (gpus > 0)
+    workers_.run({&coordinator_, 1}, [&](std::size_t) {
+      ranges.gpu = backends_[coordinator_].get();
+      ranges.has_concurrent_managed_access =
+          std::ranges::all_of(backends_, &backend::has_concurrent_managed_access);
+      each = pin(gpus);
+    });
+  const std::size_t cores_each =
+      std::thread::hardware_concurrency() / std::max<std::size_t>(gpus, 1);
+  const std::size_t helpers = std::clamp<std::size_t>(cores_each, 1, 8) - 1;
+  workers_.run(everyone(), [&](std::size_t i) {
+    const std::span pinned(pinned_ + gpus_before[i] * each,
+                           (gpus_before[i + 1] - gpus_before[i]) * each);
+    devices_[i] = std::make_unique<device>(i, chosen.members[i], *backends_[i], state, ranges,
+                                           pinned, helpers);
+    try {
+      devices_[i]->measure();
+    } catch (const capacity_error& shortfall) {
+      constexpr int out_of_memory = 2; // This is cudaErrorMemoryAllocation.
+      if (std::ranges::count(chosen.skippable, chosen.members[i].ordinal) == 0) throw;
+      throw device_error(shortfall.what(), chosen.members[i].ordinal, out_of_memory);
+    }
+  });
+}
+
+YOKE_INLINE void device_set::drain(const device& d) noexcept {
+  const clock::time_point start = clock::now();
+  poll_until([&] {
+    if (state.is_stuck() || d.is_idle()) return true;
+    if (state.failed()) {
+      if (seconds_since(start) > options.deadline.count()) state.set_stuck();
+      return false;
+    }
+    try {
+      if (state.watching) state.watch();
+    } catch (const device_error&) { // NOLINT(bugprone-empty-catch): `state` keeps it.
+    }
+    return false;
+  });
+}
+
+YOKE_INLINE void device_set::recover() noexcept {
+  finally([&] {
+    for (const auto& d : devices_) {
+      d->link.reset();
+      try {
+        d->main.synchronize(); // A body's exception may hide a fatal error.
+        d->mem.trim();
+      } catch (const device_error&) { // NOLINT(bugprone-empty-catch): `state` keeps it.
+      }
+    }
+  });
+}
+
+YOKE_INLINE void device_set::close() noexcept {
+  finally([&] {
+    for (const auto& d : devices_) // Slots hold events of other devices.
+      if (d) d->link.reset();
+    for (std::size_t i = 0; pinned_ != nullptr && i < backends_.size(); ++i)
+      if (chosen.members[i].kind == device_kind::gpu &&
+          backends_[i]->release(pinned_, memory_kind::pinned))
+        pinned_ = nullptr;
+    devices_.clear();
+  });
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif

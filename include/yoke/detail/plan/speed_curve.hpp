@@ -1,0 +1,146 @@
+#pragma once
+
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/plan/policy.hpp>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace yoke::detail {
+
+/// Jobs within a factor of two share a class.
+inline int size_class(std::size_t items) { return static_cast<int>(std::bit_width(items)); }
+
+/// The fixed cost that two timings imply: where the line through them meets zero items.
+inline double intercept(double items, double seconds, double other_items, double other_seconds) {
+  const double slope = (other_seconds - seconds) / (other_items - items);
+  return std::clamp(seconds - slope * items, 0.0, std::min(seconds, other_seconds));
+}
+
+/// What one device takes for its share of jobs of one kind and size class.
+class speed_point {
+public:
+  double items = 0, seconds = 0; ///< The last share, and the time that such a share takes.
+  double fixed = -1;             ///< The fitted fixed cost; negative until there is one.
+  bool warm = false;
+  std::size_t samples = 0;
+  std::size_t idle = 0; ///< Calls since the device last had items.
+
+  /// The line through this point. Some slope is always left, or a share would have no bound.
+  [[nodiscard]] cost line(double latency) const;
+
+  [[nodiscard]] bool spans_with(double other_items) const {
+    return std::max(items, other_items) >= 2 * std::min(items, other_items);
+  }
+
+  /// Keeps the median of recent samples, which ignores noise. Two samples in a row that are far
+  /// off on one side are a real change, and replace the rest.
+  void add(const timing& sample, double latency);
+
+private:
+  std::array<double, 5> recent_{}; // Newest first.
+  std::size_t kept_ = 0, cold_in_a_row_ = 0;
+};
+
+/// One device's speed at one kind of work. Caches and occupancy bend the true curve, so it is a
+/// line for each size class rather than one line.
+struct speed_curve {
+  static constexpr int reach = 2; ///< Classes across which a line is trusted.
+
+  std::map<int, speed_point> points;
+
+  void add(int size, const timing& sample, double latency);
+
+  /// The timed class nearest to `size`.
+  [[nodiscard]] std::optional<int> nearest(int size) const;
+
+  [[nodiscard]] std::optional<cost> line(int size, double latency) const;
+};
+
+struct work_speeds {
+  std::map<std::string, speed_curve> devices; ///< By lower-case UUID.
+  std::uint64_t last_use = 0;
+};
+
+using speed_table = std::map<std::string, work_speeds>; ///< By the work's name.
+
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+
+YOKE_INLINE cost speed_point::line(double latency) const {
+  const double start = std::min(fixed < 0 ? latency : fixed, 0.9 * seconds);
+  return {start, (seconds - start) / items};
+}
+
+YOKE_INLINE void speed_point::add(const timing& sample, double latency) {
+  const auto n = static_cast<double>(sample.items);
+  if (warm && !sample.warm && ++cold_in_a_row_ < 3) return; // Some bodies always allocate.
+  if (sample.warm) cold_in_a_row_ = 0;
+  if (warm && spans_with(n)) fixed = intercept(items, seconds, n, sample.seconds);
+
+  if (!warm || std::max(n, items) > 1.25 * std::min(n, items)) {
+    kept_ = 0;
+  } else {
+    const cost known = line(latency);
+    const double expected = known.fixed + known.per_item * n;
+    for (double& earlier : recent_)
+      earlier *= expected / seconds;
+    const double newest = sample.seconds / expected, previous = recent_[0] / expected;
+    if (std::min(newest, previous) > 1.1 || std::max(newest, previous) < 0.9)
+      kept_ = std::min<std::size_t>(kept_, 1);
+  }
+  std::shift_right(recent_.begin(), recent_.end(), 1);
+  recent_[0] = sample.seconds;
+  kept_ = std::min(kept_ + 1, recent_.size());
+
+  auto sorted = recent_;
+  std::fill(sorted.begin() + static_cast<std::ptrdiff_t>(kept_), sorted.end(), 1e300);
+  std::ranges::sort(sorted);
+  seconds = sorted[(kept_ - 1) / 2];
+  items = n;
+  warm = warm || sample.warm;
+}
+
+YOKE_INLINE void speed_curve::add(int size, const timing& sample, double latency) {
+  speed_point& point = points[size];
+  point.idle = 0;
+  ++point.samples;
+  point.add(sample, latency);
+  const speed_point& smallest = std::ranges::find_if(points, [](const auto& entry) {
+                                  return entry.second.items > 0;
+                                })->second;
+  if (point.warm && smallest.warm && point.items >= 2 * smallest.items)
+    point.fixed = intercept(smallest.items, smallest.seconds, point.items, point.seconds);
+}
+
+YOKE_INLINE std::optional<int> speed_curve::nearest(int size) const {
+  std::optional<int> best;
+  for (const auto& [other, point] : points)
+    if (point.items > 0 && (!best || std::abs(other - size) <= std::abs(*best - size)))
+      best = other;
+  return best;
+}
+
+YOKE_INLINE std::optional<cost> speed_curve::line(int size, double latency) const {
+  const std::optional<int> from = nearest(size);
+  if (!from) return {};
+  const speed_point& point = points.at(*from);
+  cost line = point.line(latency);
+  // Tiny jobs say nothing of the cost of an item, nor large ones of the cost of starting.
+  if (size > *from + reach && line.fixed > point.seconds / 2) return {};
+  if (size < *from - reach) line.fixed = std::min(line.fixed, latency);
+  return line;
+}
+
+} // namespace yoke::detail
+#endif

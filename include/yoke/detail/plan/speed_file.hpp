@@ -1,0 +1,139 @@
+#pragma once
+
+#include <yoke/detail/plan/floating.hpp>
+#include <yoke/detail/plan/speed_curve.hpp>
+#include <yoke/detail/plan/text.hpp>
+#include <yoke/plan/error.hpp>
+
+#include <chrono>
+#include <cmath>
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace yoke::detail {
+
+inline constexpr int speed_file_version = 1;
+inline constexpr std::size_t largest_speed_file = std::size_t{64} << 20;
+
+/// Makes any text one word: blanks, controls and `%` become %XX, and nothing becomes `%`.
+inline std::string escape_word(std::string_view s) {
+  constexpr std::string_view hex = "0123456789ABCDEF";
+  std::string out;
+  for (const char c : s) {
+    const auto code = static_cast<unsigned char>(c);
+    if (code > ' ' && c != '%') {
+      out += c;
+    } else {
+      out += {'%', hex[code / 16], hex[code % 16]};
+    }
+  }
+  return s.empty() ? "%" : out;
+}
+
+inline std::optional<std::string> unescape_word(std::string_view s) {
+  std::string out;
+  for (std::size_t i = 0; s != "%" && i < s.size(); ++i) {
+    auto code = static_cast<unsigned char>(s[i]);
+    if (s[i] == '%') {
+      if (i + 3 > s.size() ||
+          std::from_chars(&s[i + 1], &s[i + 2] + 1, code, 16).ptr != &s[i + 2] + 1)
+        return {};
+      i += 2;
+    }
+    out += static_cast<char>(code);
+  }
+  return out;
+}
+
+inline std::string format_speeds(const speed_table& table) {
+  std::string out = text({"yoke-speeds ", speed_file_version, "\n"});
+  std::size_t rows = 0;
+  for (const auto& [name, work] : table)
+    for (const auto& [device, curve] : work.devices)
+      for (const auto& [size, point] : curve.points) {
+        if (point.items == 0) continue;
+        out += text({escape_word(name), " ", escape_word(device), " ", size, " ", point.items, " ",
+                     point.seconds, " ", point.fixed, "\n"});
+        ++rows;
+      }
+  return out + text({"end ", rows, "\n"});
+}
+
+/// Adds one row's six words to the table; false if they are no row.
+inline bool parse_speed_row(const std::vector<std::string_view>& words, speed_table& table) {
+  if (words.size() != 6) return false;
+  const auto name = unescape_word(words[0]), device = unescape_word(words[1]);
+  const int size = parse_number<int>(words[2]).value_or(0);
+  speed_point point;
+  point.items = parse_number<double>(words[3]).value_or(0);
+  point.seconds = parse_number<double>(words[4]).value_or(0);
+  point.fixed = parse_number<double>(words[5]).value_or(-2);
+  if (!name || !device || !is_within(size, 1, 64) || !is_within(point.items, 1, 1e19) ||
+      !is_within(point.seconds, 1e-12, 1e12) || !is_within(point.fixed, -1, 1e12))
+    return false;
+  return table[*name].devices[lower(*device)].points.emplace(size, point).second;
+}
+
+/// `source` names the content in errors.
+inline speed_table parse_speeds(std::string_view content, std::string_view source) {
+  const auto refuse = [&](std::string_view problem) {
+    return invalid_argument(
+        text({source, " ", problem, ". Delete it to learn the speeds afresh."}));
+  };
+  if (content.starts_with("\xEF\xBB\xBF")) content.remove_prefix(3);
+  const auto lines = split(content, "\r\n");
+  const auto head = split(lines.empty() ? "" : lines.front(), blanks);
+  const int version = head.size() == 2 ? parse_number<int>(head[1]).value_or(0) : 0;
+  if (version < 1 || lower(head[0]) != "yoke-speeds")
+    throw refuse("is not a file of speeds: it does not start with \"yoke-speeds 1\" in UTF-8");
+  if (version > speed_file_version)
+    throw invalid_argument(text({source, " has format version ", version,
+                                 ", from a newer yoke. This one reads version ", speed_file_version,
+                                 ": upgrade it, or use another file."}));
+
+  const auto tail = split(lines.back(), blanks);
+  if (tail.size() != 2 || lower(tail[0]) != "end")
+    throw refuse("is cut short or damaged: its last line is not \"end\" and a count");
+  speed_table table;
+  for (std::size_t i = 1; i + 1 < lines.size(); ++i)
+    if (!parse_speed_row(split(lines[i], blanks), table))
+      throw refuse(text({"is damaged at row ", i, ": \"", lines[i].substr(0, 200), "\""}));
+  if (parse_number<std::size_t>(tail[1]) != lines.size() - 2)
+    throw refuse(text({"is damaged: it has ", lines.size() - 2, " rows but counts ", tail[1]}));
+  return table;
+}
+
+inline speed_table read_speeds(const std::filesystem::path& path) {
+  std::error_code problem;
+  const std::uintmax_t size = std::filesystem::file_size(path, problem);
+  if (problem)
+    throw invalid_argument(text({"cannot read ", path.string(), ": ", problem.message(), "."}));
+  if (size > largest_speed_file)
+    throw invalid_argument(path.string() + " is over 64 MiB, the limit for a file of speeds.");
+  std::string content(size, '\0');
+  if (!std::ifstream(path, std::ios::binary).read(content.data(), std::ssize(content)))
+    throw invalid_argument("cannot read " + path.string() + ". Check its permissions.");
+  return parse_speeds(content, path.string());
+}
+
+/// Writes beside the file and renames, so that a reader sees the old content or the new.
+inline void replace_file(const std::filesystem::path& path, std::string_view content) {
+  const auto now = std::chrono::steady_clock::now().time_since_epoch().count();
+  std::filesystem::path draft = path;
+  draft += text({".", static_cast<std::uint64_t>(now), "-", std::bit_cast<std::uintptr_t>(&draft)});
+  std::ofstream out(draft, std::ios::binary);
+  out << content;
+  out.close();
+  std::error_code problem;
+  if (out) std::filesystem::rename(draft, path, problem);
+  if (out && !problem) return;
+  std::filesystem::remove(draft, problem);
+  throw invalid_argument("cannot write " + path.string() +
+                         ". Check that its folder exists, is writable and has room.");
+}
+
+} // namespace yoke::detail

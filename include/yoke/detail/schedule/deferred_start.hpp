@@ -1,0 +1,30 @@
+// Lets a cluster deal out a machine's GPUs before any rank has made a context on them.
+#pragma once
+
+#include <yoke/detail/schedule/policy_interface.hpp>
+#include <yoke/detail/transfer/transfer_engine.hpp>
+#include <yoke/device/options.hpp>
+
+#include <memory>
+#include <mutex>
+#include <utility>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// What a pool keeps until its first use, if it did not start its devices when it was made.
+struct deferred_start {
+  /// Says whether a default pool should wait to start. Including <yoke/mpi.hpp> sets it.
+  static inline bool (*is_wanted)() = nullptr;
+
+  pool_options options;
+  std::shared_ptr<any_policy> policy;
+  any_reducer reducer;
+  std::mutex mutex; ///< The first use may come from several threads at once.
+
+  deferred_start(pool_options given, std::shared_ptr<any_policy> splitter, any_reducer routes)
+      : options(std::move(given)), policy(std::move(splitter)), reducer(std::move(routes)) {}
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail

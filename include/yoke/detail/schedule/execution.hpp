@@ -1,0 +1,135 @@
+#pragma once
+
+#include <yoke/detail/device/nvtx.hpp>
+#include <yoke/detail/schedule/chunk_scheduler.hpp>
+#include <yoke/detail/schedule/job.hpp>
+#include <yoke/detail/schedule/timing_collector.hpp>
+#include <yoke/pool/progress.hpp>
+#include <yoke/pool/shard.hpp>
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// One job while its bodies run. Each device's thread calls `run_on`.
+class execution {
+public:
+  /// `log` is null for an untimed job; `scheduler` is empty where `split` says who does what.
+  execution(const job& what, const partition& split, std::optional<chunk_scheduler> scheduler,
+            timing_collector& collector, run_log* log, work_record* record,
+            const progress_callback& on_progress)
+      : job_(what), split_(split), scheduler_(std::move(scheduler)), collector_(collector),
+        log_(log), record_(record), on_progress_(on_progress), counts_(split.counts().size()) {}
+
+  [[nodiscard]] partition used() const { return scheduler_ ? partition(counts_) : split_; }
+
+  void run_on(device& d, std::size_t fit) {
+    const nvtx_range range(job_.work.name);
+    try {
+      if (scheduler_) {
+        take_dealt_pieces(d);
+      } else {
+        take_share(d, fit);
+      }
+      if (job_.finish && counts_[d.index] > 0) job_.finish(d);
+      if (job_.waits) d.main.synchronize();
+      d.link.flush();
+      collector_.read_ended(d);
+    } catch (...) {
+      stopped_ = true;
+      throw;
+    }
+  }
+
+  /// Counts items as handed over. False once the job has failed, so that the others stop early.
+  bool advance(std::size_t items) {
+    if (!on_progress_) return !stopped_;
+    const std::lock_guard lock(mutex_);
+    if (stopped_) return false;
+    done_ += items;
+    if (on_progress_({display_name(job_.work.name), done_, job_.work.items})) return true;
+    stopped_ = true;
+    throw cancelled(text({display_name(job_.work.name), " was cancelled after ", done_, " of ",
+                          job_.work.items, " items."}));
+  }
+
+private:
+  const job& job_;
+  const partition& split_;
+  std::optional<chunk_scheduler> scheduler_;
+  timing_collector& collector_;
+  run_log* log_;
+  work_record* record_;
+  const progress_callback& on_progress_;
+  std::vector<std::size_t> counts_;
+  std::mutex mutex_;
+  std::atomic<bool> stopped_{false};
+  std::size_t done_ = 0;
+
+  void run_piece(device& d, piece p, std::size_t pass) {
+    const std::size_t allocations = d.mem.allocations();
+    timed_span timed{p.size};
+    if (log_ != nullptr) timed.start = d.main.record_timed();
+    {
+      shard s = access::make_shard(
+          d, {job_.first + p.begin, p.size, pass, scheduler_ ? nullptr : &split_, job_.first},
+          bytes_needed(job_.work, p.size));
+      job_.body(s);
+    }
+    d.api.check_launches();
+    d.api.select(); // The body may have left another device current.
+    counts_[d.index] += p.size;
+    timed.warm = record_ != nullptr && std::exchange(record_->shares[d.index].has_run, true) &&
+                 d.mem.allocations() == allocations;
+    if (log_ != nullptr) {
+      timed.stop = d.main.record_timed();
+      log_->spans[d.index].push_back(std::move(timed));
+    }
+    if ((takes_pieces(job_.work) || scheduler_) && !job_.reports_progress) advance(p.size);
+  }
+
+  /// In as few passes as fit, of about one size.
+  void take_share(device& d, std::size_t fit) {
+    const std::size_t grain = job_.work.grain, count = split_.counts()[d.index];
+    const std::size_t passes = takes_pieces(job_.work) ? ceil_div(count, std::max(fit, grain)) : 1;
+    const std::size_t size = ceil_div(ceil_div(count, grain), passes) * grain;
+    for (std::size_t at = 0, pass = 0; at < count && (pass == 0 || !stopped_); at += size, ++pass) {
+      run_piece(d, {split_.offset(d.index) + at, std::min(size, count - at)}, pass);
+      if (log_ == nullptr || pass < 16) continue;
+      timed_span& old =
+          log_->spans[d.index][pass - 16]; // Bounds the events of a job of many passes.
+      old.stop.wait();
+      collector_.read(d, old);
+    }
+  }
+
+  /// Two pieces are in flight, so that the device is never idle while the next is chosen.
+  void take_dealt_pieces(device& d) {
+    std::deque<timed_span>& spans = log_->spans[d.index];
+    for (std::size_t ended = 0; !stopped_;) {
+      piece next;
+      if (spans.size() - ended < 2) {
+        const std::lock_guard lock(mutex_);
+        next = scheduler_->take(d.index);
+        if (next.size == 0 && (scheduler_->finished() || ended == spans.size())) return;
+      }
+      if (next.size > 0) {
+        run_piece(d, next, spans.size());
+        if (d.is_gpu()) continue;
+      }
+      timed_span& oldest = spans[ended++];
+      oldest.stop.wait();
+      collector_.read(d, oldest);
+      const std::lock_guard lock(mutex_);
+      scheduler_->ended(d.index, oldest.items, oldest.seconds);
+    }
+  }
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <yoke/plan/plan.hpp>
+
+#include <concepts>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace yoke::detail {
+
+/// A policy with its type erased, so that the pool's code is compiled once.
+class any_policy {
+public:
+  const bool learns, has_times;
+
+  any_policy(bool observes, bool gives_costs) : learns(observes), has_times(gives_costs) {}
+  any_policy(const any_policy&) = delete;
+  any_policy& operator=(const any_policy&) = delete;
+  virtual ~any_policy() = default;
+
+  [[nodiscard]] virtual partition plan(device_span devices, const workload& work) const = 0;
+  [[nodiscard]] virtual std::vector<device_cost> device_costs(device_span devices,
+                                                              const workload& work) const = 0;
+  [[nodiscard]] virtual bool knows(device_span devices, const workload& work) const = 0;
+  virtual void observe(device_span devices, const workload& work,
+                       std::span<const timing> timings) = 0;
+};
+
+template <partition_policy Policy>
+class held_policy final : public any_policy {
+public:
+  Policy value;
+
+  explicit held_policy(Policy policy)
+      : any_policy(learning_policy<Policy>, has_costs<Policy> && !has_split<Policy>),
+        value(std::move(policy)) {}
+
+  [[nodiscard]] partition plan(device_span devices, const workload& work) const override {
+    return yoke::plan(value, devices, work);
+  }
+  [[nodiscard]] std::vector<device_cost> device_costs(device_span devices,
+                                                      const workload& work) const override {
+    return device_costs_of(value, devices, work);
+  }
+  [[nodiscard]] bool knows([[maybe_unused]] device_span devices,
+                           [[maybe_unused]] const workload& work) const override {
+    if constexpr (requires {
+                    { value.knows(devices, work) } -> std::convertible_to<bool>;
+                  }) {
+      return value.knows(devices, work);
+    } else {
+      return true;
+    }
+  }
+  void observe([[maybe_unused]] device_span devices, [[maybe_unused]] const workload& work,
+               [[maybe_unused]] std::span<const timing> timings) override {
+    if constexpr (learning_policy<Policy>) value.observe(devices, work, timings);
+  }
+};
+
+} // namespace yoke::detail

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <yoke/detail/device/device_set.hpp>
+#include <yoke/detail/transfer/link_table.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// Carries bytes between devices in their `in` and `out` streams, beside whatever `main` does.
+/// It lives for one exchange, on the conductor.
+class copy_issuer {
+public:
+  /// Transfers start after the work that is in the main streams now.
+  copy_issuer(device_set& devices, link_table& links)
+      : devices_(devices), links_(links), readers_(devices.size()) {
+    for (const std::size_t i : devices.everyone()) {
+      starts_.push_back(devices[i].main.record());
+      devices[i].in.wait_for(starts_.back());
+      devices[i].out.wait_for(starts_.back());
+    }
+  }
+
+  /// Sends bytes of one device, which are complete at `ready` (or at the start, if it is null), to
+  /// others. They arrive in the targets' `in` streams. Staged targets share one download.
+  void send(flow::source from, std::span<const flow::target> targets, std::size_t bytes,
+            const event* ready) {
+    device& source = devices_[from.device];
+    std::vector<flow::target> staged;
+    if (ready != nullptr) source.out.wait_for(*ready);
+    for (const flow::target& to : targets) {
+      device& target = devices_[to.device];
+      links_.between(from.device, to.device).bytes += bytes;
+      if (!source.is_gpu()) {
+        target.link.upload(to.data, from.data, bytes, memory_kind::pageable, target.in);
+        target.link.uploaded -= bytes; // The link has counted them.
+      } else if (!target.is_gpu()) {
+        source.link.download(to.data, from.data, bytes, memory_kind::pageable, source.out);
+        source.link.downloaded -= bytes;
+        source.link.flush();
+      } else if (links_.is_direct(from.device, to.device)) {
+        target.in.wait_for(ready != nullptr ? *ready : starts_[from.device]);
+        target.api.copy_from_peer(to.data, source.info.ordinal, from.data, bytes,
+                                  target.in.handle());
+        if (std::ranges::count(readers_[from.device], to.device) == 0)
+          readers_[from.device].push_back(to.device);
+      } else {
+        staged.push_back(to);
+      }
+    }
+    if (!staged.empty()) stage(source, from.data, staged, bytes);
+  }
+
+  /// Places that come after every read of a device's memory so far.
+  [[nodiscard]] std::vector<event> reads_of(std::size_t device) {
+    std::vector<event> reads;
+    reads.push_back(devices_[device].out.record());
+    for (const std::size_t reader : readers_[device])
+      reads.push_back(devices_[reader].in.record());
+    return reads;
+  }
+
+  /// Where each main stream was when the exchange began. Nothing can be sent afterwards.
+  [[nodiscard]] std::vector<event> release_starts() { return std::move(starts_); }
+
+  /// Orders each main stream after the transfers that touch its device.
+  void join() {
+    for (const std::size_t i : devices_.everyone()) {
+      devices_[i].main.wait_for(devices_[i].in.record());
+      devices_[i].main.wait_for(reads_of(i));
+    }
+  }
+
+private:
+  device_set& devices_;
+  link_table& links_;
+  std::vector<event> starts_;
+  std::vector<std::vector<std::size_t>> readers_; // Who has copied directly from each device.
+
+  void stage(device& source, const std::byte* data, std::span<const flow::target> targets,
+             std::size_t bytes) {
+    for (std::size_t at = 0; at < bytes; at += source.link.slot_bytes()) {
+      const std::size_t n = std::min(source.link.slot_bytes(), bytes - at);
+      host_link::slot& slot = source.link.outgoing(source.out);
+      source.out.copy(slot.data, data + at, n);
+      const event filled = source.out.record();
+      for (const flow::target& to : targets) {
+        stream& in = devices_[to.device].in;
+        in.wait_for(filled);
+        devices_[to.device].link.sampler.upload(to.data + at, slot.data, n, in);
+        slot.uses.push_back(in.record());
+      }
+    }
+  }
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail

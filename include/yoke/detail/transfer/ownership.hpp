@@ -1,0 +1,91 @@
+// Decides who combines and forwards which part of a flow.
+#pragma once
+
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/solver.hpp>
+#include <yoke/transfer/reducer.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace yoke::detail {
+
+struct port {
+  double rate = 1;        ///< Bytes a second, each way.
+  bool is_staged = false; ///< One download serves all the devices that it sends to.
+};
+
+/// Rates within measuring error become equal, which keeps equal cards in step.
+void level_rates(std::span<port> ports);
+
+/// The elements that each device owns, so that the busiest link has as little to carry as it can.
+///
+/// An owner receives its part from every other source and sends the result to every other target.
+/// A card on a slow link comes out owning nothing: it sends the buffer once and receives it once.
+std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports);
+
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+
+YOKE_INLINE void level_rates(std::span<port> ports) {
+  std::vector<port*> order;
+  for (port& p : ports)
+    order.push_back(&p);
+  std::ranges::sort(order, std::greater{}, &port::rate);
+  for (std::size_t i = 1; i < order.size(); ++i)
+    if (order[i]->rate > 0.8 * order[i - 1]->rate) order[i]->rate = order[i - 1]->rate;
+}
+
+YOKE_INLINE std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports) {
+  struct load { // In buffers, for a device that owns nothing and for one that owns all.
+    double none, all;
+    [[nodiscard]] double most_within(double allowed) const {
+      if (all <= allowed) return 1;
+      return none >= allowed ? 0 : (allowed - none) / (all - none);
+    }
+  };
+  std::vector<double> gives(ports.size()), takes(ports.size());
+  for (const flow::source& s : f.sources)
+    gives[s.device] = 1;
+  for (const flow::target& t : f.targets)
+    takes[t.device] = 1;
+  const auto sources = static_cast<double>(f.sources.size());
+  const auto targets = static_cast<double>(f.targets.size());
+
+  double early = 0, late = 0;
+  for (std::size_t d = 0; d < ports.size(); ++d) {
+    if (gives[d] + takes[d] == 0) continue;
+    early = std::max(early, 1 / ports[d].rate); // Nobody gets away with less than one buffer.
+    late = std::max(late, std::max(sources, targets) / ports[d].rate);
+  }
+  std::vector<device_cost> shares(ports.size());
+  const auto owned_by = [&](double time) {
+    double sum = 0;
+    for (std::size_t d = 0; d < ports.size(); ++d) {
+      const double others = targets - takes[d], allowed = time * ports[d].rate * (1 + 1e-12);
+      const load in{takes[d], sources - gives[d]};
+      const load out{gives[d], ports[d].is_staged ? std::min(others, 1.0) : others};
+      const double share =
+          gives[d] + takes[d] > 0 ? std::min(in.most_within(allowed), out.most_within(allowed)) : 0;
+      shares[d] = share > 1e-6 ? device_cost{.weight = share, .cap = f.count} : device_cost{};
+      sum += share;
+    }
+    return sum;
+  };
+  if (owned_by(early) < 1) {
+    for (int step = 0; step < 30; ++step) {
+      const double middle = (early + late) / 2;
+      (owned_by(middle) < 1 ? early : late) = middle;
+    }
+    owned_by(late);
+  }
+  return solve(shares, f.count);
+}
+
+} // namespace yoke::detail
+#endif

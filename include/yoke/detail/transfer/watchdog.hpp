@@ -1,0 +1,124 @@
+#pragma once
+
+#include <yoke/detail/device/device_set.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// Gives transfers between devices a deadline without waiting for them.
+///
+/// It needs no thread: while a transfer is outstanding, whoever waits for a device polls, and
+/// looks here. The time counts from when every device has reached the transfer, and starts again
+/// for as long as a user's operator is what holds the transfer up.
+class watchdog {
+public:
+  /// The places on either side of a kernel that applies a user's operator.
+  struct user_kernel {
+    event before, after;
+  };
+
+  struct transfer {
+    std::vector<event> starts, ends; ///< By device.
+    double allowed = 0;              ///< Seconds.
+    const char* advice = "";         ///< What to do if it never ends.
+    std::function<void()> abort{};   ///< Releases the streams, if anything can.
+    std::vector<user_kernel> kernels{};
+    std::optional<clock::time_point> started{};
+  };
+
+  explicit watchdog(device_set& devices);
+  watchdog(const watchdog&) = delete;
+  watchdog& operator=(const watchdog&) = delete;
+  ~watchdog() { clear(); }
+
+  void add(transfer t);
+
+  void clear() noexcept;
+
+  /// Forgets the transfers that have ended and counts the rest. Throws if the oldest is overdue.
+  std::size_t look();
+
+private:
+  device_set& devices_;
+  std::mutex mutex_;
+  std::deque<transfer> transfers_;
+
+  std::size_t outstanding();
+
+  void check(transfer& t);
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+YOKE_INLINE watchdog::watchdog(device_set& devices) : devices_(devices) {
+  devices.state.watch = [this] { look(); };
+}
+
+YOKE_INLINE void watchdog::add(transfer t) {
+  // A caller that never waits is held back here, which bounds the events in use.
+  if (outstanding() >= 16) poll_until([&] { return look() < 8; });
+  const std::lock_guard lock(mutex_);
+  transfers_.push_back(std::move(t));
+  devices_.state.watching = true;
+}
+
+YOKE_INLINE void watchdog::clear() noexcept {
+  transfers_.clear();
+  devices_.state.watching = false;
+}
+
+YOKE_INLINE std::size_t watchdog::look() {
+  const std::lock_guard lock(mutex_);
+  devices_.state.check();
+  while (!transfers_.empty() && std::ranges::all_of(transfers_.front().ends, &event::reached))
+    transfers_.pop_front();
+  devices_.state.watching = !transfers_.empty();
+  if (!transfers_.empty()) check(transfers_.front());
+  return transfers_.size();
+}
+
+YOKE_INLINE std::size_t watchdog::outstanding() {
+  const std::lock_guard lock(mutex_);
+  return transfers_.size();
+}
+
+YOKE_INLINE void watchdog::check(transfer& t) {
+  if (!t.started && std::ranges::all_of(t.starts, &event::reached)) t.started = clock::now();
+  if (!t.started || seconds_since(*t.started) < t.allowed) return;
+  const auto has_begun = [](const user_kernel& k) { return k.before.reached(); };
+  const auto has_ended = [](const user_kernel& k) { return k.after.reached(); };
+  if (std::erase_if(t.kernels, has_ended) > 0 || std::ranges::any_of(t.kernels, has_begun)) {
+    t.started = clock::now();
+    return;
+  }
+  const auto late = std::ranges::find_if_not(t.ends, &event::reached);
+  if (late == t.ends.end()) return;
+  const device_info& gpu = devices_[static_cast<std::size_t>(late - t.ends.begin())].info;
+  try {
+    devices_.state.fail({text({"a transfer to or from ", gpu_text(gpu), " did not end within ",
+                               seconds_text(t.allowed), ". ", t.advice}),
+                         gpu.ordinal, 0});
+  } catch (const device_error&) { // Fail first, so that nobody takes aborted work for a result.
+    t.abort ? t.abort() : devices_.state.set_stuck();
+    throw;
+  }
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif
