@@ -111,7 +111,7 @@ survey take_survey(const flags& given) {
   s.devices = report.devices;
   s.skipped = report.skipped;
   s.notes = report.notes;
-  s.free_memory = runtime_of(pool).devices.chosen.free_memory;
+  s.free_memory = runtime_of(pool).selection().free_memory;
   s.is_measured = given.has("--measure");
   if (s.is_measured) measure(pool, s.devices);
   try {

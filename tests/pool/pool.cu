@@ -186,4 +186,32 @@ TEST_CASE("a static pool may have work pending at exit") {
   yoke::transform(pool, x, x, twice{});
 }
 
+/// Notes the names that it is asked about.
+struct name_recorder {
+  std::vector<std::string>* names;
+  [[nodiscard]] auto weights(std::span<const yoke::device_info> devices,
+                             const yoke::workload& work) const {
+    names->push_back(work.name);
+    return std::vector(devices.size(), 1.0);
+  }
+};
+
+struct does_nothing {
+  void operator()(yoke::shard& /*s*/) const {}
+};
+
+TEST_CASE("a name stays whole, and unnamed work is known by its label and type") {
+  std::vector<std::string> names;
+  yoke::device_pool<name_recorder> pool(options(2), {&names});
+  pool.run({.items = 2, .name = "job #1703577600123"}, does_nothing{});
+  CHECK(pool.report().work.at(0).name == "job #1703577600123");
+  pool.run(yoke::workload{.items = 2}, does_nothing{});
+  const auto key = yoke::work_key::of<does_nothing>("run");
+  CHECK(names ==
+        std::vector<std::string>{"job #1703577600123", "run #" + std::to_string(key.types)});
+  CHECK(std::ranges::count(pool.report().work, "run", &yoke::work_report::name) == 1);
+  CHECK(key != yoke::work_key::of<int>("run"));
+  CHECK(yoke::work_key::of<int>("run").types == yoke::detail::stable_hash(typeid(int*).name()));
+}
+
 } // namespace test::pools

@@ -33,7 +33,7 @@ void copy(pool_base& pool, const In& in, Out&& out) {
                               devices.host_kind(to.host, to.size * to.element_bytes));
     } else {
       exchange copies;
-      for (const std::size_t d : devices.devices.everyone())
+      for (std::size_t d = 0; d < devices.size(); ++d)
         gather_range(copies, *from.resident, to.resident->partition.offset(d),
                      to.resident->partition.counts()[d], {d, to.resident->at(d)});
       devices.send("copy", copies);

@@ -62,7 +62,7 @@ template <detail::input_range In, detail::functor<bool, const detail::value_t<In
   const auto& resident = made_resident(pool, in, in);
   auto source = reading(resident);
   const auto test = returning<bool>(pred);
-  sweep items(pool, model_name<void(T, Predicate)>("copy_if"), {&source});
+  sweep items(pool, work_key::of<void(T, Predicate)>("copy_if"), {&source});
   const partition& split = items.fix_split();
   const bool all_fit = has_memory(items.pool(), bytes_by_device(split, sizeof(T)));
   growing_result<T> result(pool, all_fit ? split : count_by_device(items, source, test),

@@ -51,7 +51,8 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
       is_standard<Less, ::cuda::std::less, T> || is_standard<Less, ::cuda::std::greater, T>;
   const better<callable<bool, portable_t<Less>>, Largest, is_plain> choose{returning<bool>(less)};
   auto source = reading(in);
-  sweep items(pool, model_name<void(T, Less)>(Largest ? "max_element" : "min_element"), {&source});
+  sweep items(pool, work_key::of<void(T, Less)>(Largest ? "max_element" : "min_element"),
+              {&source});
   std::optional<local> no_init;
   const partials<local> results = reduce_chunks(items, no_init, choose, [&](chunk& c) {
     return tabulated(candidate_at<T, decltype(source.at(c))>{source.at(c)});

@@ -22,7 +22,7 @@ std::size_t find_first(pool_base& pool, const char* label, const In& in, Predica
                        bool wanted) {
   auto source = reading(in);
   const auto test = returning<bool>(pred);
-  sweep items(pool, model_name<void(value_t<In>, Predicate)>(label), {&source});
+  sweep items(pool, work_key::of<void(value_t<In>, Predicate)>(label), {&source});
   return reduce_sweep<std::size_t>(
              items, source.size, ::cuda::minimum<>{},
              [&](chunk& c) {

@@ -25,7 +25,7 @@ template <detail::input_range In, detail::functor<void, detail::element_t<In>&> 
 void for_each(pool_base& pool, In&& in, F f) {
   auto elements = detail::updating(in);
   const auto call = detail::returning<void>(f);
-  detail::sweep(pool, detail::model_name<void(detail::value_t<In>, F)>("for_each"), {&elements})
+  detail::sweep(pool, work_key::of<void(detail::value_t<In>, F)>("for_each"), {&elements})
       .run([&](detail::chunk& c) {
         detail::launch(
             c.d, c.size,

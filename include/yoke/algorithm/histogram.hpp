@@ -90,7 +90,7 @@ histogram_even(pool_base& pool, const In& in, std::size_t bins, Lower lower, Upp
   using namespace detail;
   const auto binner = make_bins<value_t<In>>(bins, lower, upper);
   auto source = reading(in);
-  sweep items(pool, model_name<void(value_t<In>, decltype(binner))>("histogram_even"), {&source});
+  sweep items(pool, work_key::of<void(value_t<In>, decltype(binner))>("histogram_even"), {&source});
   std::vector<buffer> totals(pool.size());
   std::vector<std::vector<std::uint64_t>> fetched(pool.size());
   const auto totals_on = [&](const device& d) {

@@ -48,7 +48,8 @@ template <detail::input_range In1, detail::input_range In2, detail::element T,
   using namespace detail;
   auto left = reading(a);
   auto right = reading(b);
-  sweep items(pool, model_name<void(value_t<In1>, value_t<In2>, T, Add, Multiply)>("inner_product"),
+  sweep items(pool,
+              work_key::of<void(value_t<In1>, value_t<In2>, T, Add, Multiply)>("inner_product"),
               {&left, &right});
   using A = accumulator_t<T, Add>;
   const auto times = returning<A>(product_for<value_t<In1>, value_t<In2>>(multiply));

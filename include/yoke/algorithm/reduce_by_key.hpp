@@ -107,7 +107,7 @@ reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equ
   const auto& resident_values = made_resident(pool, values, resident_keys);
   auto key_source = reading(resident_keys);
   auto value_source = reading(resident_values);
-  sweep items(pool, model_name<void(K, V, Equal, Op)>("reduce_by_key"),
+  sweep items(pool, work_key::of<void(K, V, Equal, Op)>("reduce_by_key"),
               {&key_source, &value_source});
   const partition& split = items.fix_split();
   require_memory(items.pool(), "the result of reduce_by_key",

@@ -31,18 +31,15 @@ void reduce_to_memory(pool_base& pool, const G& g, Op op, const partition* used,
   runtime& owner = *copies.owner;
   const device_span devices = owner.infos();
   std::size_t most = g.size();
-  for (const std::size_t d : owner.devices.everyone())
-    most = std::min(most,
-                    std::max<std::size_t>(owner.devices[d].mem.staging_bytes() / 4 / sizeof(T), 1));
+  for (std::size_t d = 0; d < owner.size(); ++d)
+    most =
+        std::min(most, std::max<std::size_t>(owner.properties(d).staging_bytes / 4 / sizeof(T), 1));
   workload window;
   window.streamed = true; // So that a card on a slow link downloads little.
-  std::vector<buffer> rooms(devices.size());
+  const std::vector<buffer> rooms = owner.allocate_scratch(most * sizeof(T));
   shards pieces{copies.owner, {}, sizeof(T), std::vector<std::byte*>(devices.size())};
-  owner.devices.on(owner.devices.everyone(), [&](device& d) {
-    std::size_t slack = 0;
-    rooms[d.index] = d.mem.scratch(most * sizeof(T), slack);
-    pieces.data[d.index] = rooms[d.index].get();
-  });
+  for (std::size_t d = 0; d < rooms.size(); ++d)
+    pieces.data[d] = rooms[d].get();
   for (std::size_t first = 0; first < g.size(); first += most) {
     window.items = std::min(most, g.size() - first);
     pieces.partition = plan(throughput_weighted{}, devices, window);

@@ -24,7 +24,7 @@ exact_sum<value_t<In>> sum_exactly(pool_base& pool, const In& in) {
   using T = value_t<In>;
   using sum = exact_sum<T>;
   auto source = reading(in);
-  sweep items(pool, model_name<T>("reproducible_sum"), {&source});
+  sweep items(pool, work_key::of<T>("reproducible_sum"), {&source});
   partials<sum> results(items.pool());
   items.waits = true;
   items.run([&](chunk& c) {

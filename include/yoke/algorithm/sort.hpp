@@ -31,7 +31,7 @@ public:
     });
     require_memory(pool_, "sort", with_merges);
     const storage workspace(pool_.shared_from_this(), partition(bytes), 1, "sort");
-    if (is_spread) pool_.devices.on_coordinator([&](device&) { pool_.transfers.links.decide(); });
+    if (is_spread) pool_.test_links();
 
     const auto come_home = [&] {
       each_shard("sort: copy back",
@@ -114,7 +114,7 @@ void sort(pool_base& pool, Keys&& keys, Less less = {}) {
   using K = detail::value_t<Keys>;
   auto column = detail::updating(keys);
   auto order = detail::order_for<K>(less);
-  detail::sweep items(pool, detail::model_name<void(K, Less)>("sort"), {&column});
+  detail::sweep items(pool, work_key::of<void(K, Less)>("sort"), {&column});
   detail::sorter<K, detail::no_values, decltype(order)>(items, column, column, order).run();
 }
 
@@ -127,7 +127,7 @@ void stable_sort_by_key(pool_base& pool, Keys&& keys, Values&& values, Less less
   auto key_column = detail::updating(keys);
   auto value_column = detail::updating(values);
   auto order = detail::order_for<K>(less);
-  detail::sweep items(pool, detail::model_name<void(K, V, Less)>("stable_sort_by_key"),
+  detail::sweep items(pool, work_key::of<void(K, V, Less)>("stable_sort_by_key"),
                       {&key_column, &value_column});
   if (detail::overlap_of(key_column.extent(), value_column.extent()) != detail::overlap::none)
     throw invalid_argument(

@@ -37,7 +37,7 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
   using step = stencil_at<T, U, callable<U, portable_t<F>>>;
   auto source = reading(in);
   auto target = writing(out);
-  sweep items(pool, model_name<void(T, U, F)>("stencil"), {&source, &target});
+  sweep items(pool, work_key::of<void(T, U, F)>("stencil"), {&source, &target});
   if (items.size() == 0) return;
   if (overlap_of(source.extent(), target.extent()) != overlap::none)
     throw invalid_argument(

@@ -17,7 +17,7 @@ template <class Out, class F>
 void tabulate(pool_base& pool, const char* label, Out& out, F f) {
   using T = value_t<Out>;
   auto target = writing(out);
-  sweep(pool, model_name<void(T, F)>(label), {&target}).run([&](chunk& c) {
+  sweep(pool, work_key::of<void(T, F)>(label), {&target}).run([&](chunk& c) {
     launch(c.d, c.size,
            assign_at<T, callable<T, portable_t<F>>>{target.at(c), c.first, returning<T>(f)});
   });

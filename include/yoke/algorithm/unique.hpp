@@ -13,7 +13,7 @@ template <detail::stored_range In, detail::comparator<In> Equal = ::cuda::std::e
   using T = value_t<In>;
   const auto& resident = made_resident(pool, in, in);
   auto source = reading(resident);
-  sweep items(pool, model_name<void(T, Equal)>("unique"), {&source});
+  sweep items(pool, work_key::of<void(T, Equal)>("unique"), {&source});
   const partition& split = items.fix_split();
   growing_result<T> result(pool, split, "the result of unique");
   items.waits = true;

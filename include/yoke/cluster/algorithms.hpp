@@ -18,9 +18,7 @@ inline namespace YOKE_ABI {
 template <class Key, class In, class Part>
 void on_own_part(cluster_state& t, const char* label, In& in, Part part) {
   if constexpr (numbered<In>) {
-    workload work = in.work();
-    if (work.name.empty()) work.name = model_name<Key>(label);
-    t.execute(work, part);
+    t.execute(in.work(), work_key::of<Key>(label), part);
   } else {
     t.ranks.together(label, [&] {
       part(in);

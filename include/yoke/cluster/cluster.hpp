@@ -35,21 +35,22 @@ public:
   [[nodiscard]] std::size_t first_device() const { return inside().first_device(); }
 
   /// The split that `run` would use now. Collective, as are the rest.
-  [[nodiscard]] partition plan(const workload& work) { return inside().plan(work); }
+  [[nodiscard]] partition plan(const workload& work) { return inside().plan(work, {work.name}); }
 
   /// As the pool's, with items numbered over the whole cluster. It waits for the stream work.
   /// `dynamic` work is dealt within each rank's share.
   template <std::invocable<shard&> Body>
-  partition run(workload work, Body&& body) {
-    if (work.name.empty()) work.name = detail::model_name<std::decay_t<Body>>("run");
-    return inside().execute(work, [&](const detail::placed_indices& own) {
+  partition run(const workload& work, Body&& body) {
+    const work_key key = work_key::of<std::decay_t<Body>>("run");
+    return inside().execute(work, key, [&](const detail::placed_indices& own) {
       detail::job j;
       j.work = own.work;
+      j.key = key;
       j.body = std::ref(body);
       j.partition = &own.split;
       j.first = own.first;
-      j.teaches = false;
-      detail::runtime_of(state_->pool).run(j);
+      j.options.teaches = false;
+      *own.result = detail::runtime_of(state_->pool).run(j);
     });
   }
 
@@ -71,7 +72,7 @@ public:
     std::size_t r = 0;
     for (const std::string& packed : t.ranks.world.gather(detail::pack(own)))
       merge(all, detail::unpack<pool_report>(packed), r++);
-    detail::explain(all, t.history, detail::runtime_of(t.pool).policy->learns);
+    detail::explain(all, t.history, detail::runtime_of(t.pool).policy().learns);
     return all;
   }
 

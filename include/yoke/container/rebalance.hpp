@@ -69,7 +69,7 @@ public:
                   ", which do not line up. Call it for each, or use yoke::redistribute."}));
       rows = std::gcd(rows, v->partition.total() / v->partition.width());
     }
-    for (resident_use& use : pool.collector.history.resident) {
+    for (resident_use& use : pool.resident()) {
       if (!lines_up(first, use.partition)) continue;
       uses_.push_back(&use);
       rows = std::gcd(rows, use.partition.total() / use.partition.width());
@@ -81,11 +81,11 @@ public:
   }
 
   bool run() {
-    if (pool_.policy->has_times && uses_.empty()) return false;
-    if (!uses_.empty()) work_.name = uses_.back()->name;
+    if (pool_.policy().has_times && uses_.empty()) return false;
+    if (!uses_.empty()) work_ = named(work_, uses_.back()->key);
     partition best;
     try {
-      best = pool_.policy->has_times ? fastest() : as_if_new();
+      best = pool_.policy().has_times ? fastest() : as_if_new();
       if (best == now_) return false;
       std::vector<partition> next;
       for (const storage* v : vectors_)
@@ -95,7 +95,7 @@ public:
       return false;
     }
     for (resident_use* use : uses_) // Older work weighs less from now on.
-      *use = {use->name, scaled(best, use->partition), (use->calls + 1) / 2};
+      *use = {use->key, scaled(best, use->partition), (use->calls + 1) / 2};
     return true;
   }
 
@@ -126,7 +126,7 @@ private:
     std::vector<device_info> devices(pool_.infos().begin(), pool_.infos().end());
     for (std::size_t d = 0; d < devices.size(); ++d)
       devices[d].available_memory += now_.counts()[d] * work_.bytes_per_item;
-    return pool_.policy->plan(devices, work_);
+    return pool_.policy().plan(devices, work_);
   }
 
   /// The cost of a row for one call of the commonest work, and the others in proportion.
@@ -138,19 +138,20 @@ private:
     for (const resident_use* use : uses_) {
       workload work;
       work.items = use->partition.total();
-      work.name = use->name;
-      const std::vector<device_cost> device_costs = pool_.policy->device_costs(pool_.infos(), work);
+      work = named(work, use->key);
+      const std::vector<device_cost> device_costs =
+          pool_.policy().device_costs(pool_.infos(), work);
       const double often = static_cast<double>(use->calls) / most_calls;
-      const auto record = pool_.collector.history.records.find(use->name);
+      const work_record* const record = pool_.history().find(use->key);
       for (std::size_t d = 0; d < sum.size(); ++d) {
         sum[d].fixed += often * device_costs[d].fixed;
         sum[d].step += often * device_costs[d].step * static_cast<double>(work.items) /
                        static_cast<double>(work_.items);
         sum[d].cap &= device_costs[d].cap;
-        if (record == pool_.collector.history.records.end()) continue;
-        const work_record::share& share = record->second.shares[d];
-        noise += often * share.seconds * share.noise;
-        weights += often * share.seconds;
+        if (record == nullptr) continue;
+        const work_record::share& share = record->shares[d];
+        noise += often * share.last.seconds * share.noise;
+        weights += often * share.last.seconds;
       }
     }
     noise_ = weights > 0 ? noise / weights : 0;

@@ -79,7 +79,7 @@ YOKE_INLINE void move_vectors(runtime& pool, std::span<storage* const> vectors,
     const storage& made = *fresh.emplace_back(std::make_unique<storage>(
         old.owner, changed_shards(old.partition, next[v]), old.element_bytes,
         "redistributing, which keeps the old shards until the new are full,"));
-    for (const std::size_t d : pool.devices.everyone())
+    for (std::size_t d = 0; d < pool.size(); ++d)
       gather_range(copies, old, next[v].offset(d), made.partition.counts()[d], {d, made.at(d)});
   }
   pool.send("redistribute", copies);

@@ -125,26 +125,20 @@ YOKE_INLINE void require_own_buffers(const shards& view) {
   if (view.data.size() != pool.size())
     throw invalid_argument(text({"a view was given ", view.data.size(), " buffers for ",
                                  pool.size(), " devices. Give one for each, empty if need be."}));
-  pool.devices.on_coordinator([&](device& coordinator) {
-    for (const std::size_t i : pool.devices.everyone()) {
-      if (view.partition.counts()[i] == 0) continue;
-      const device& d = pool.devices[i];
-      const location found =
-          view.data[i] != nullptr ? coordinator.api.locate(view.data[i]) : location{};
-      if (!d.is_gpu() && found.kind == memory_kind::managed)
-        pool.devices.ranges.require_cpu_access_to_managed();
-      const bool is_right =
-          d.is_gpu() ? found.ordinal == d.info.ordinal : found.kind != memory_kind::device;
-      if (view.data[i] == nullptr || !is_right)
-        throw invalid_argument(
-            text({"buffer ", i, " of a view is ",
-                  view.data[i] == nullptr ? "null"
-                  : found.ordinal < 0     ? "host memory"
-                                          : text({"on GPU ", found.ordinal}),
-                  ", but must be in the memory of ", device_text(i, d.info),
-                  d.is_gpu() ? text({", which is GPU ", d.info.ordinal}) : "", "."}));
-    }
-  });
+  for (std::size_t i = 0; i < pool.size(); ++i) {
+    if (view.partition.counts()[i] == 0) continue;
+    const device_info& d = pool.infos()[i];
+    const bool is_gpu = d.kind == device_kind::gpu;
+    const location found = view.data[i] != nullptr ? pool.locate(view.data[i], i) : location{};
+    const bool is_right = is_gpu ? found.ordinal == d.ordinal : found.kind != memory_kind::device;
+    if (view.data[i] == nullptr || !is_right)
+      throw invalid_argument(text({"buffer ", i, " of a view is ",
+                                   view.data[i] == nullptr ? "null"
+                                   : found.ordinal < 0     ? "host memory"
+                                                           : text({"on GPU ", found.ordinal}),
+                                   ", but must be in the memory of ", device_text(i, d),
+                                   is_gpu ? text({", which is GPU ", d.ordinal}) : "", "."}));
+  }
 }
 
 } // namespace YOKE_ABI

@@ -21,6 +21,11 @@ std::vector<device_cost> device_costs_of(const std::vector<double>& weights, dev
 std::vector<device_cost> device_costs_of(const std::vector<cost>& costs, device_span devices,
                                          std::size_t grain);
 
+/// Takes the counts of a partition as weights.
+inline std::vector<device_cost> device_costs_of(const partition& p, device_span devices) {
+  return device_costs_of(std::vector<double>(p.counts().begin(), p.counts().end()), devices);
+}
+
 inline bool takes_pieces(const workload& work) { return work.multi_pass || work.dynamic; }
 
 partition split_over(std::vector<device_cost> device_costs, device_span devices,
@@ -33,8 +38,7 @@ template <partition_policy Policy>
 std::vector<device_cost> device_costs_of(const Policy& policy, device_span devices,
                                          const workload& work) {
   if constexpr (has_split<Policy>) {
-    const partition p = checked_split(policy.split(devices, work), devices, work);
-    return device_costs_of(std::vector<double>(p.counts().begin(), p.counts().end()), devices);
+    return device_costs_of(checked_split(policy.split(devices, work), devices, work), devices);
   } else if constexpr (has_costs<Policy>) {
     return device_costs_of(policy.costs(devices, work), devices, work.grain);
   } else {

@@ -44,7 +44,8 @@ public:
   /// The same where the data already lies, such as `x.partition()`.
   template <std::invocable<shard&> Body>
   partition run(const partition& where, std::string name, Body&& body) {
-    detail::job j{.partition = &where, .is_resident = true};
+    detail::job j{.partition = &where};
+    j.options.is_resident = true;
     j.work.items = where.total();
     j.work.name = std::move(name);
     return submit(j, body);
@@ -112,10 +113,10 @@ private:
 
   template <class Body>
   partition submit(detail::job& j, Body& body) {
-    if (j.work.name.empty()) j.work.name = detail::model_name<std::decay_t<Body>>("run");
+    j.key = work_key::of<std::decay_t<Body>>("run");
     j.body = std::ref(body);
     const auto lock = inside()->lock();
-    return runtime_->run(j);
+    return runtime_->run(j).partition;
   }
 
   void order(std::size_t index, stream_handle theirs, bool theirs_first);
@@ -144,14 +145,13 @@ YOKE_INLINE std::vector<device_info> pool_base::devices() const {
 
 YOKE_INLINE partition pool_base::plan(const workload& work) const {
   const auto lock = inside()->lock();
-  runtime_->catch_up(work);
-  return runtime_->policy->plan(runtime_->infos(), work);
+  return runtime_->plan(work);
 }
 
 YOKE_INLINE void pool_base::wait() {
   const auto lock = inside()->lock();
   runtime_->wait();
-  runtime_->devices.ranges.needs_idle_return = false;
+  runtime_->devices_.ranges.needs_idle_return = false;
 }
 
 YOKE_INLINE void pool_base::trim() {
@@ -161,15 +161,15 @@ YOKE_INLINE void pool_base::trim() {
 
 YOKE_INLINE std::vector<link_info> pool_base::links() {
   const auto lock = inside()->lock();
-  runtime_->devices.on_coordinator([&](detail::device&) { runtime_->transfers.links.decide(); });
-  return runtime_->transfers.links.all();
+  runtime_->test_links();
+  return runtime_->transfers_.links.all();
 }
 
 YOKE_INLINE pool_report pool_base::report() const {
   const auto lock = inside()->lock();
   runtime_->wait();
-  const detail::device_selection& chosen = runtime_->devices.chosen;
-  const detail::transfer_engine& transfers = runtime_->transfers;
+  const detail::device_selection& chosen = runtime_->selection();
+  const detail::transfer_engine& transfers = runtime_->transfers_;
   pool_report r{.devices = devices(),
                 .skipped = chosen.skipped,
                 .links = transfers.links.all(),
@@ -177,28 +177,28 @@ YOKE_INLINE pool_report pool_base::report() const {
   r.notes.insert(r.notes.end(), transfers.notes.begin(), transfers.notes.end());
   for (std::string& line : detail::describe_imbalance(chosen.members))
     r.notes.push_back(std::move(line));
-  for (const std::size_t i : runtime_->devices.everyone()) {
-    r.bytes.from_host += runtime_->devices[i].link.uploaded;
-    r.bytes.to_host += runtime_->devices[i].link.downloaded;
+  for (const std::size_t i : runtime_->devices_.everyone()) {
+    r.bytes.from_host += runtime_->devices_[i].link.uploaded;
+    r.bytes.to_host += runtime_->devices_[i].link.downloaded;
   }
   for (const link_info& link : r.links)
     (link.way == route::direct ? r.bytes.direct : r.bytes.staged) += link.bytes;
   r.bytes.staged += transfers.links.pinned_slot_bytes;
   r.bytes.by_reducer = transfers.delegated_bytes;
-  detail::explain(r, runtime_->collector.history, runtime_->policy->learns);
+  detail::explain(r, runtime_->history(), runtime_->policy_->learns);
   return r;
 }
 
 YOKE_INLINE void pool_base::start_trace() {
   const auto lock = inside()->lock();
   runtime_->wait();
-  runtime_->collector.start_trace();
+  runtime_->collector_.start_trace();
 }
 
 YOKE_INLINE void pool_base::write_trace(std::ostream& out) {
   const auto lock = inside()->lock();
   runtime_->wait();
-  auto& trace = runtime_->collector.trace;
+  auto& trace = runtime_->collector_.trace;
   if (!trace) throw invalid_argument("there is no trace to write. Call start_trace first.");
   trace->write(out, runtime_->infos());
   if (!out.flush())
@@ -208,7 +208,7 @@ YOKE_INLINE void pool_base::write_trace(std::ostream& out) {
 
 YOKE_INLINE void pool_base::on_progress(progress_callback callback) {
   const auto lock = inside()->lock();
-  runtime_->on_progress = std::move(callback);
+  runtime_->on_progress_ = std::move(callback);
 }
 
 YOKE_INLINE pool_base::pool_base(pool_options options, std::shared_ptr<detail::any_policy> policy,
@@ -237,7 +237,7 @@ YOKE_INLINE detail::any_policy& pool_base::current_policy() const {
   if (!has_started()) return *deferred_->policy;
   const auto lock = inside()->lock();
   runtime_->poll();
-  return *runtime_->policy;
+  return *runtime_->policy_;
 }
 
 YOKE_INLINE bool pool_base::has_started() const {
@@ -257,19 +257,19 @@ YOKE_INLINE void pool_base::restart(const std::vector<int>& ordinals) {
     const std::lock_guard lock(deferred_->mutex);
     if (!runtime_) return start_deferred(ordinals);
   }
-  auto next = std::make_shared<detail::runtime>(runtime_->devices.options, runtime_->policy,
-                                                runtime_->transfers.reducer(),
+  auto next = std::make_shared<detail::runtime>(runtime_->devices_.options, runtime_->policy_,
+                                                runtime_->transfers_.reducer(),
                                                 detail::gpu_filter{ordinals});
-  next->on_progress = runtime_->on_progress;
+  next->on_progress_ = runtime_->on_progress_;
   runtime_ = std::move(next);
 }
 
 YOKE_INLINE void pool_base::order(std::size_t index, stream_handle theirs, bool theirs_first) {
   const auto lock = inside()->lock();
-  if (index >= size() || !runtime_->devices[index].is_gpu())
+  if (index >= size() || !runtime_->devices_[index].is_gpu())
     throw invalid_argument(detail::text({"device ", index, " is no GPU of this pool of ", size(),
                                          ", so it has no stream to order."}));
-  detail::device& d = runtime_->devices[index];
+  detail::device& d = runtime_->devices_[index];
   const stream_handle ours = d.main.handle();
   detail::order_streams(theirs_first ? theirs : ours, theirs_first ? ours : theirs, d.bridge.get(),
                         d.api, d.info);

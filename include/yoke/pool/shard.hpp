@@ -128,6 +128,10 @@ public:
     return copy;
   }
 
+protected:
+  /// `planned_bytes` is the memory that the workload said this piece needs.
+  shard(detail::device& d, const detail::placement& place, std::size_t planned_bytes = 0);
+
 private:
   friend detail::access;
 
@@ -146,9 +150,6 @@ private:
   std::size_t slack_; // What scratch may waste without taking from the memory that was planned.
   std::vector<detail::buffer> held_;
 
-  shard(detail::device& d, const detail::placement& place, std::size_t slack)
-      : device_(d), place_(place), slack_(slack) {}
-
   std::byte* take(std::size_t bytes);
   void drop(const void* block) noexcept;
 };
@@ -160,8 +161,9 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 struct access {
-  /// `planned` is the memory that the workload said this piece needs.
-  static shard make_shard(device& d, const placement& place, std::size_t planned = 0);
+  static shard make_shard(device& d, const placement& place, std::size_t planned_bytes = 0) {
+    return {d, place, planned_bytes};
+  }
   static device& device_of(const shard& s) { return s.device_; }
   static const placement& place_of(const shard& s) { return s.place_; }
 
@@ -192,6 +194,12 @@ struct access {
 namespace yoke {
 inline namespace YOKE_ABI {
 
+YOKE_INLINE shard::shard(detail::device& d, const detail::placement& place,
+                         std::size_t planned_bytes)
+    : device_(d), place_(place), slack_(d.mem.available()) {
+  slack_ = (slack_ - std::min(slack_, planned_bytes)) / 8;
+}
+
 YOKE_INLINE std::byte* shard::take(std::size_t bytes) {
   return held_.emplace_back(device_.mem.scratch(bytes, slack_)).get();
 }
@@ -202,15 +210,4 @@ YOKE_INLINE void shard::drop(const void* block) noexcept {
 
 } // namespace YOKE_ABI
 } // namespace yoke
-
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE shard access::make_shard(device& d, const placement& place, std::size_t planned) {
-  const std::size_t available = d.mem.available();
-  return {d, place, (available - std::min(available, planned)) / 8};
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
 #endif

@@ -174,12 +174,16 @@ YOKE_INLINE void collective_call::run(const std::string& name) {
   if (std::ranges::count(exchange_.flows, operation::other, &flow::op) > 0)
     throw invalid_argument("no device had items, and the operator has no known identity, so " +
                            name + " has no result. Skip the step.");
-  pool_.devices.on_coordinator([&](device&) {
-    for (const flow& f : exchange_.flows)
-      for (const flow::target& t : f.targets)
-        pool_.devices[t.device].api.repeat(t.data, std::span(f.identity).first(f.element_bytes),
-                                           f.count, pool_.devices[t.device].main.handle());
-  });
+  pool_.on_devices(
+      name, pool_.one_each(),
+      [&](shard& s) {
+        for (const flow& f : exchange_.flows)
+          for (const flow::target& t : f.targets)
+            if (t.device == s.device())
+              access::device_of(s).api.repeat(t.data, std::span(f.identity).first(f.element_bytes),
+                                              f.count, s.stream());
+      },
+      false);
 }
 
 } // namespace YOKE_ABI

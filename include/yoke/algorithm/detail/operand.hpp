@@ -15,15 +15,6 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// This process's part of a cluster's indices.
-struct placed_indices {
-  using value_type = std::size_t;
-
-  workload work;
-  partition split;
-  std::size_t first = 0;
-};
-
 /// The elements of a range, const if they cannot be written.
 template <class R>
 struct elements_of {};

@@ -126,7 +126,7 @@ template <class T, class In, class F, class Op, class A = accumulator_t<T, Op>>
 std::optional<A> reduce_range(pool_base& pool, const char* label, const In& in, F f,
                               std::optional<T> init, Op op) {
   auto source = reading(in);
-  sweep items(pool, model_name<void(value_t<const In>, F, T, Op)>(label), {&source});
+  sweep items(pool, work_key::of<void(value_t<const In>, F, T, Op)>(label), {&source});
   return reduce_sweep<A>(items, init, accumulating<T>(op),
                          [&](chunk& c) { return mapped<A>(source.at(c), f); });
 }

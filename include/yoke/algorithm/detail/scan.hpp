@@ -119,7 +119,7 @@ void scan_in(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op 
   auto source = reading(in);
   auto target = writing(out);
   sweep items(pool,
-              model_name<void(value_t<const In>, value_t<Out>, T, Op)>(
+              work_key::of<void(value_t<const In>, value_t<Out>, T, Op)>(
                   Inclusive ? "inclusive_scan" : "exclusive_scan"),
               {&source, &target});
   const partition& split = items.fix_split();

@@ -23,7 +23,7 @@ public:
   std::size_t longest_chunk = max_chunk_items;
 
   /// Checks that the columns line up. The turn is held for as long as the sweep lives.
-  sweep(pool_base& pool, const std::string& model, std::initializer_list<column*> columns);
+  sweep(pool_base& pool, const work_key& model, std::initializer_list<column*> columns);
 
   [[nodiscard]] runtime& pool() const { return pool_; }
   [[nodiscard]] std::size_t size() const { return job_.work.items; }
@@ -55,16 +55,16 @@ private:
   std::size_t streamed_bytes_ = 0; // Of one item.
   bool has_host_output_ = false;
 
-  void settle_on(const shards& data, const std::string& model);
+  void settle_on(const shards& data, const work_key& model);
 
   /// Where the input is decides what bounds the work, so it is part of the model's name.
-  [[nodiscard]] std::string tagged(const std::string& model) const;
+  [[nodiscard]] work_key tagged(const work_key& model) const;
 
   [[nodiscard]] bool streams_on(const device& d) const { return d.is_gpu() && streamed_bytes_ > 0; }
   [[nodiscard]] static std::size_t buffer_bytes(const device& d);
 
   /// Long enough to hide latency, short enough to fill the pipeline soon, and within the room.
-  [[nodiscard]] std::size_t chunk_items(const device& d) const;
+  [[nodiscard]] std::size_t chunk_items(std::size_t index) const;
 
   void run_erased(const std::function<void(chunk&)>& body);
 
@@ -82,14 +82,14 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE sweep::sweep(pool_base& pool, const std::string& model,
+YOKE_INLINE sweep::sweep(pool_base& pool, const work_key& model,
                          std::initializer_list<column*> columns)
     : pool_(runtime_of(pool)), lock_(pool_.lock()), columns_(columns) {
   const std::size_t size = columns_[0]->size;
   for (std::size_t i = 0; i < columns_.size(); ++i) {
     column& c = *columns_[i];
     c.slot = i;
-    require_one_length(display_name(model), size, c.size);
+    require_one_length(model.label, size, c.size);
     if (c.work != nullptr) job_.work = *c.work;
     if (c.resident != nullptr) settle_on(*c.resident, model);
     if (!c.is_on_host()) continue;
@@ -100,67 +100,69 @@ YOKE_INLINE sweep::sweep(pool_base& pool, const std::string& model,
   for (const column* written : columns_)
     for (const column* other : columns_)
       if (written->writes && other->work == nullptr)
-        check_overlap(display_name(model), written->extent(), other->extent());
+        check_overlap(model.label, written->extent(), other->extent());
   job_.work.items = size;
   job_.work.streamed = streamed_bytes_ > 0;
-  if (job_.is_resident) job_.work.dynamic = job_.work.multi_pass = false;
-  if (job_.work.name.empty()) job_.work.name = tagged(model);
+  if (job_.options.is_resident) job_.work.dynamic = job_.work.multi_pass = false;
+  job_.key = tagged(model);
   if (const placed_indices* const part = columns_[0]->partition) {
     job_.partition = &part->split;
     job_.first = part->first;
-    job_.teaches = false;
+    job_.options.teaches = false;
   }
 }
 
 YOKE_INLINE const partition& sweep::fix_split() {
   job_.work.dynamic = job_.work.multi_pass = false;
   if (job_.partition == nullptr) {
-    pool_.catch_up(job_.work);
-    fixed_ = pool_.policy->plan(pool_.infos(), job_.work);
+    fixed_ = pool_.plan(job_.work, job_.key);
     job_.partition = &fixed_;
   }
   return *job_.partition;
 }
 
-YOKE_INLINE void sweep::settle_on(const shards& data, const std::string& model) {
+YOKE_INLINE void sweep::settle_on(const shards& data, const work_key& model) {
   data.require_pool(pool_);
   if (job_.partition != nullptr && *job_.partition != data.partition)
     throw invalid_argument(
-        text({display_name(model), " was given vectors split ", partition_text(*job_.partition),
-              " and ", partition_text(data.partition),
+        text({model.label, " was given vectors split ", partition_text(*job_.partition), " and ",
+              partition_text(data.partition),
               ", which do not line up. Move one with yoke::redistribute."}));
   job_.partition = &data.partition;
-  job_.is_resident = true;
+  job_.options.is_resident = true;
 }
 
-YOKE_INLINE std::string sweep::tagged(const std::string& model) const {
-  const std::string_view label = display_name(model);
-  const char* const where = job_.work.streamed ? " (streamed)"
-                            : job_.is_resident ? ""
-                                               : " (indices)";
-  return text({label, where, std::string_view(model).substr(label.size())});
+YOKE_INLINE work_key sweep::tagged(const work_key& model) const {
+
+  const char* const where = job_.work.streamed         ? " (streamed)"
+                            : job_.options.is_resident ? ""
+                                                       : " (indices)";
+  return {model.label + where, model.types};
 }
 
 YOKE_INLINE std::size_t sweep::buffer_bytes(const device& d) {
   return d.mem.staging_bytes() / buffers / alignment * alignment;
 }
 
-YOKE_INLINE std::size_t sweep::chunk_items(const device& d) const {
-  if (!streams_on(d)) // A CPU reads the host's memory where it is.
-    return streamed_bytes_ > 0 && pool_.on_progress ? std::min(size() / 64 + 1, longest_chunk)
-                                                    : longest_chunk;
+YOKE_INLINE std::size_t sweep::chunk_items(std::size_t index) const {
+  const device_properties d = pool_.properties(index);
+  const std::size_t bytes = d.staging_bytes / buffers / alignment * alignment;
+  if (!d.is_gpu || streamed_bytes_ == 0) // A CPU reads the host's memory where it is.
+    return streamed_bytes_ > 0 && pool_.has_progress_callback()
+               ? std::min(size() / 64 + 1, longest_chunk)
+               : longest_chunk;
   const double share =
       static_cast<double>(size() * streamed_bytes_) / static_cast<double>(pool_.size());
-  const double unit = d.bytes_per_latency(), best = std::max(std::sqrt(share * unit) / 2, 4 * unit);
+  const double unit = d.bytes_per_latency, best = std::max(std::sqrt(share * unit) / 2, 4 * unit);
   const auto on_host =
       static_cast<std::size_t>(std::ranges::count_if(columns_, &column::is_on_host));
-  const std::size_t room = buffer_bytes(d) - std::min(buffer_bytes(d), (on_host - 1) * alignment);
+  const std::size_t room = bytes - std::min(bytes, (on_host - 1) * alignment);
   if (room < streamed_bytes_)
     throw capacity_error(
         text({"streaming needs ", bytes_text(buffers * (streamed_bytes_ + on_host * alignment)),
-              " of staging on ", device_text(d.index, d.info), ", which has ",
-              bytes_text(d.mem.staging_bytes()), ". Raise the budget, or use smaller elements."}),
-        buffers * (streamed_bytes_ + on_host * alignment), {d.mem.staging_bytes()});
+              " of staging on ", device_text(index, pool_.infos()[index]), ", which has ",
+              bytes_text(d.staging_bytes), ". Raise the budget, or use smaller elements."}),
+        buffers * (streamed_bytes_ + on_host * alignment), {d.staging_bytes});
   return std::clamp<std::size_t>(static_cast<std::size_t>(best), streamed_bytes_, room) /
          streamed_bytes_;
 }
@@ -168,13 +170,13 @@ YOKE_INLINE std::size_t sweep::chunk_items(const device& d) const {
 YOKE_INLINE void sweep::run_erased(const std::function<void(chunk&)>& body) {
   std::vector<conveyor> conveyors(pool_.size());
   std::vector<std::size_t> most(pool_.size());
-  for (const std::size_t i : pool_.devices.everyone())
-    most[i] = size() > 0 ? chunk_items(pool_.devices[i]) : 1;
+  for (std::size_t i = 0; i < pool_.size(); ++i)
+    most[i] = size() > 0 ? chunk_items(i) : 1;
   const bool reports = streamed_bytes_ > 0 && !prepares;
-  job_.may_deal = true;
-  job_.is_timed = !prepares;
-  job_.waits = waits || has_host_output_;
-  job_.reports_progress = reports;
+  job_.options.may_calibrate = true;
+  job_.options.is_timed = !prepares;
+  job_.options.waits = waits || has_host_output_;
+  job_.options.reports_progress = reports;
   job_.body = [&](shard& piece) {
     device& d = access::device_of(piece);
     for (std::size_t at = piece.begin(), n = 0; at < piece.end(); at += n) {
@@ -190,7 +192,9 @@ YOKE_INLINE void sweep::run_erased(const std::function<void(chunk&)>& body) {
     if (has_host_output_) d.main.wait_for(d.out.record());
     if (finish) finish(d);
   };
-  pool_.run(job_);
+  run_result result = pool_.run(job_);
+  if (const placed_indices* part = columns_[0]->partition; part && part->result)
+    *part->result = std::move(result);
 }
 
 YOKE_INLINE void sweep::locate(chunk& c) const {

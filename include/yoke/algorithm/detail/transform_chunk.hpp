@@ -24,7 +24,7 @@ void transform_chunk(chunk& c, T* out, F f, In... in) {
 template <class Out, class F, class... Columns>
 void transform_columns(pool_base& pool, const char* label, Out& out, F f, Columns... sources) {
   auto target = writing(out);
-  sweep(pool, model_name<void(value_t<Out>, F, Columns...)>(label), {&sources..., &target})
+  sweep(pool, work_key::of<void(value_t<Out>, F, Columns...)>(label), {&sources..., &target})
       .run([&](chunk& c) {
         transform_chunk(c, target.at(c), returning<value_t<Out>>(f), sources.at(c)...);
       });

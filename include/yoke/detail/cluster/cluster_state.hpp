@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/algorithm/detail/operand.hpp>
 #include <yoke/detail/cluster/rank_consensus.hpp>
+#include <yoke/detail/container/storage.hpp>
 #include <yoke/detail/device/system_memory.hpp>
 #include <yoke/detail/schedule/explain.hpp>
 
@@ -28,13 +28,6 @@ inline bool may_have_other_ranks() {
 }
 
 inline const bool defers_default_pools = (deferred_start::is_wanted = may_have_other_ranks, true);
-
-/// What every rank learns of every device after a call.
-struct shared_timing {
-  std::size_t items = 0;
-  double seconds = 0;
-  std::uint32_t passes = 0, warm = 0;
-};
 
 /// The state of a cluster on one rank.
 class cluster_state {
@@ -99,10 +92,10 @@ public:
   }
 
   /// Every rank computes it, from the same numbers, and they check that they did.
-  partition plan(const workload& work) {
+  partition plan(const workload& work, const work_key& key) {
     const std::string call =
-        text({"\"", display_name(work.name), "\" of ", work.items, " items (grain ", work.grain,
-              ", ", work.bytes_per_item, " + ", work.fixed_bytes, " bytes",
+        text({"\"", key.label, "\" of ", work.items, " items (grain ", work.grain, ", ",
+              work.bytes_per_item, " + ", work.fixed_bytes, " bytes",
               work.multi_pass ? ", multi_pass" : "", work.dynamic ? ", dynamic" : "", ")"});
     if (work.bytes_per_item > 0 || work.fixed_bytes > 0) {
       std::vector<std::size_t> memory(devices.size());
@@ -116,7 +109,7 @@ public:
     partition split;
     const std::exception_ptr thrown = rank_consensus::attempt([&] {
       const auto lock = runtime_of(pool).lock();
-      split = runtime_of(pool).policy->plan(devices, work);
+      split = runtime_of(pool).policy().plan(devices, named(work, key));
     });
     const std::string counts = partition_text(split);
     ranks.agree(call + " split " +
@@ -125,28 +118,34 @@ public:
     return split;
   }
 
-  /// Plans `work`, has `part` do this rank's items, and shares the timings. Returns who took what.
-  partition execute(const workload& work, const std::function<void(const placed_indices&)>& part) {
-    const partition split = plan(work);
+  /// Plans `work`, calls `part` to run this rank's items, and learns from the timings of all ranks.
+  /// `unnamed` identifies work that has no name. Returns the items that each device took.
+  partition execute(const workload& work, const work_key& unnamed,
+                    function_ref<void(const placed_indices&)> part) {
+    const work_key key = key_of(work, unnamed);
+    const partition shares = plan(work, key);
     runtime& local = runtime_of(pool);
-    std::vector<shared_timing> shared(devices.size());
-    ranks.together(std::string(display_name(work.name)), [&] {
-      const auto lock = local.lock();
-      if (local.collector.oldest() != nullptr) local.wait();
-      local.collector.last_timings.clear();
-      placed_indices own{work, own_part(split), split.offset(first_device())};
+    run_result result;
+    ranks.together(key.label, [&] {
+      placed_indices own{work, own_part(shares), shares.offset(first_device()), &result};
       own.work.items = own.split.total();
+      const auto lock = local.lock();
       part(own);
-      local.wait(); // Only then is a lost device known.
-      for (const timing& t : local.collector.last_timings)
-        shared[first_device() + t.device] = {
-            t.items, t.seconds,
-            static_cast<std::uint32_t>(
-                local.collector.history.records.at(work.name).shares[t.device].passes),
-            t.warm};
+      local.wait(); // A device that has failed is noticed only by waiting for it.
     });
-    share(shared);
-    return learn(work, shared);
+    std::vector<share_timing> timings(devices.size());
+    std::ranges::copy(result.timings, &timings[first_device()]);
+    share(timings);
+
+    work_record& record = history.touch(key, devices.size());
+    record.add_call(devices, work);
+    record.add_timings(work.dynamic ? split_kind::scheduled : split_kind::planned, timings);
+    const auto lock = local.lock();
+    if (work.items > 0) local.policy().observe(devices, named(work, key), policy_timings(timings));
+    std::vector<std::size_t> counts;
+    for (const share_timing& t : timings)
+      counts.push_back(t.items);
+    return partition(std::move(counts));
   }
 
 private:
@@ -171,7 +170,7 @@ private:
   /// Ranks whose default pools see the same GPUs of one machine deal them out in turn.
   void divide_gpus(const std::string& machine_name) {
     const bool has_started = access::has_started(pool);
-    const bool is_default = !has_started || runtime_of(pool).devices.chosen.is_default;
+    const bool is_default = !has_started || runtime_of(pool).selection().is_default;
     const std::vector<device_info> gpus =
         is_default ? candidate_gpus() : std::vector<device_info>();
     std::string key = machine_name;
@@ -218,37 +217,14 @@ private:
 
   /// Devices of any rank that allocate from one GPU, or from one system's memory, divide it.
   void divide_memory(const std::string& machine_name) {
-    const device_set& local = runtime_of(pool).devices;
+    runtime& local = runtime_of(pool);
     std::vector<std::uint64_t> own, all;
-    for (const device_info& d : local.chosen.members)
+    for (const device_info& d : local.selection().members)
       own.push_back(stable_hash(text({machine_name, " ", memory_name(d)})));
     for (const std::string& packed : ranks.world.gather(pack(own)))
       std::ranges::copy(unpack<std::vector<std::uint64_t>>(packed), std::back_inserter(all));
-    for (const std::size_t i : local.everyone()) {
-      const auto sharers = static_cast<std::size_t>(std::ranges::count(all, own[i]));
-      local[i].mem.lower_budget(budget_of(local.chosen.free_memory[i], sharers, local.options));
-    }
-  }
-
-  partition learn(const workload& work, const std::vector<shared_timing>& shared) {
-    std::vector<std::size_t> counts;
-    std::vector<timing> timings;
-    work_record& record = history.touch(work.name, devices.size());
-    double longest = 0;
-    for (std::size_t i = 0; i < shared.size(); ++i) {
-      const shared_timing& t = shared[i];
-      counts.push_back(t.items);
-      if (t.items > 0) timings.push_back({i, t.items, t.seconds, t.warm != 0});
-      work_history::note_share(record.shares[i], t.items, t.passes, t.seconds);
-      record.shares[i].fit = items_that_fit(devices[i], work);
-      longest = std::max(longest, t.seconds);
-    }
-    ++record.calls;
-    work_history::note_call(record, work.dynamic ? split_kind::dealt : split_kind::planned,
-                            work.items, longest);
-    const auto lock = runtime_of(pool).lock();
-    if (!timings.empty()) runtime_of(pool).policy->observe(devices, work, timings);
-    return partition(std::move(counts));
+    for (std::size_t i = 0; i < local.size(); ++i)
+      local.share_memory(i, static_cast<std::size_t>(std::ranges::count(all, own[i])));
   }
 };
 

@@ -2,13 +2,13 @@
 
 #include <yoke/detail/cluster/communicator.hpp>
 #include <yoke/detail/cluster/packet.hpp>
+#include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/plan/error.hpp>
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <exception>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -107,11 +107,9 @@ public:
   }
 
   /// Runs this rank's part of a call, and then agrees on its outcome.
-  void together(const std::string& call, const std::function<void()>& part) {
-    agree(call, attempt(part));
-  }
+  void together(const std::string& call, function_ref<void()> part) { agree(call, attempt(part)); }
 
-  static std::exception_ptr attempt(const std::function<void()>& part) noexcept {
+  static std::exception_ptr attempt(function_ref<void()> part) noexcept {
     try {
       part();
       return nullptr;

@@ -78,11 +78,11 @@ public:
   storage(const storage&) = delete;
   storage& operator=(const storage&) = delete;
   ~storage() {
-    if (listed_) owner->layouts.remove(*listed_);
+    if (listed_) owner->layouts().remove(*listed_);
   }
 
   /// Lets later vectors of this length take its partition.
-  void list() { listed_ = owner->layouts.add(&partition); }
+  void list() { listed_ = owner->layouts().add(&partition); }
 
   void zero();
 
@@ -118,7 +118,7 @@ YOKE_INLINE void shards::require_pool(const runtime& pool) const {
 }
 
 YOKE_INLINE void shards::require_pool(const shard& s) const {
-  if (s.device() >= owner->size() || &owner->devices[s.device()] != &access::device_of(s))
+  if (!owner->owns(access::device_of(s)))
     throw invalid_argument("a container was used with a shard of another pool.");
 }
 
@@ -181,23 +181,15 @@ YOKE_INLINE std::vector<std::size_t> bytes_by_device(const partition& elements,
 
 YOKE_INLINE storage::storage(const std::shared_ptr<runtime>& pool, yoke::partition where,
                              std::size_t bytes_each, std::string_view what)
-    : shards{pool, std::move(where), bytes_each}, blocks_(pool->size()) {
+    : shards{pool, std::move(where), bytes_each} {
   const auto lock = pool->lock();
   require_devices(partition, pool->size());
   const std::vector<std::size_t> bytes = bytes_by_device(partition, element_bytes);
   require_memory(*pool, what, bytes,
                  "Give it another partition, free some containers, or raise the pool's budget.");
-  data.resize(pool->size());
-  try {
-    pool->devices.on(pool->devices.everyone(), [&](device& d) {
-      blocks_[d.index] = d.mem.allocate(bytes[d.index]);
-      data[d.index] = blocks_[d.index].get();
-    });
-  } catch (const capacity_error&) {
-    blocks_.clear();
-    pool->trim();
-    throw;
-  }
+  blocks_ = pool->allocate(bytes);
+  for (const buffer& block : blocks_)
+    data.push_back(block.get());
 }
 
 YOKE_INLINE void storage::zero() {
@@ -222,12 +214,12 @@ YOKE_INLINE void storage::adopt(storage& other, yoke::partition next) noexcept {
 
 YOKE_INLINE partition place_vector(runtime& pool, std::size_t n, std::size_t element_bytes) {
   const auto lock = pool.lock();
-  if (auto twin = pool.layouts.oldest_of_length(n)) return std::move(*twin);
+  if (auto twin = pool.layouts().oldest_of_length(n)) return std::move(*twin);
   workload work;
   work.items = n;
   work.bytes_per_item = element_bytes;
   try {
-    return pool.policy->plan(pool.infos(), work);
+    return pool.policy().plan(pool.infos(), work);
   } catch (const capacity_error& shortfall) {
     throw capacity_error(
         text(

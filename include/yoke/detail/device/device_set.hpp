@@ -6,7 +6,6 @@
 #include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
-#include <functional>
 #include <memory>
 #include <span>
 #include <thread>
@@ -19,7 +18,7 @@ inline namespace YOKE_ABI {
 /// so the caller's current device never changes. One caller at a time.
 class device_set {
 public:
-  using task = std::function<void(device&)>;
+  using task = function_ref<void(device&)>;
 
   health state;
   const pool_options options;
@@ -40,15 +39,15 @@ public:
 
   /// Runs `work` for those devices at once, each on its own thread. If any throws, the streams
   /// drain and the first one's exception is rethrown, unless a device has failed.
-  void on(std::span<const std::size_t> who, const task& work);
-  void on(std::size_t one, const task& work) { on({&one, 1}, work); }
+  void on(std::span<const std::size_t> who, task work);
+  void on(std::size_t one, task work) { on({&one, 1}, work); }
 
   /// Runs `work` on one thread that may use every device. Transfers between devices are issued
   /// so, because an event must be recorded before anything waits for it.
-  void on_coordinator(const task& work) { on(coordinator_, work); }
+  void on_coordinator(task work) { on(coordinator_, work); }
 
   /// Drains the streams, without throwing, and runs `work` on the conducting thread.
-  void finally(const std::function<void()>& work) noexcept;
+  void finally(function_ref<void()> work) noexcept;
 
 private:
   /// A GPU that nobody named failed to start.
@@ -115,7 +114,7 @@ YOKE_INLINE device_set::device_set(pool_options given, const gpu_filter& filter)
   }
 }
 
-YOKE_INLINE void device_set::on(std::span<const std::size_t> who, const task& work) {
+YOKE_INLINE void device_set::on(std::span<const std::size_t> who, task work) {
   try {
     workers_.run(who, [&](std::size_t i) {
       backends_[i]->select();
@@ -128,7 +127,7 @@ YOKE_INLINE void device_set::on(std::span<const std::size_t> who, const task& wo
   }
 }
 
-YOKE_INLINE void device_set::finally(const std::function<void()>& work) noexcept {
+YOKE_INLINE void device_set::finally(function_ref<void()> work) noexcept {
   workers_.run({&coordinator_, 1}, [&](std::size_t) {
     for (const auto& d : devices_)
       if (d) drain(*d);

@@ -187,7 +187,7 @@ YOKE_INLINE void host_link::host_copy(std::byte* to, const std::byte* from, std:
     const std::size_t at = std::min(member, helpers) * part;
     std::memcpy(to + at, from + at, std::min(part, bytes - at));
   };
-  helpers_->run(helpers_->everyone().first(helpers), std::ref(copy_part), std::ref(copy_part));
+  helpers_->run(helpers_->everyone().first(helpers), copy_part, copy_part);
 }
 
 } // namespace YOKE_ABI

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/device/backend.hpp>
 
 #include <atomic>
@@ -9,7 +10,6 @@
 #include <cstdint>
 #include <deque>
 #include <exception>
-#include <functional>
 #include <numeric>
 #include <span>
 #include <thread>
@@ -28,7 +28,7 @@ inline double seconds_since(clock::time_point start) {
 /// Threads that last, and run one task each when asked. One caller at a time.
 class worker_threads {
 public:
-  using task = std::function<void(std::size_t member)>;
+  using task = function_ref<void(std::size_t member)>;
 
   explicit worker_threads(std::size_t size);
   worker_threads(const worker_threads&) = delete;
@@ -42,7 +42,7 @@ public:
 
   /// Runs `work` on those members at once, and `meanwhile` here. When all have returned, rethrows
   /// the exception of the first in the list that threw.
-  void run(std::span<const std::size_t> who, const task& work, const task& meanwhile = {});
+  void run(std::span<const std::size_t> who, task work, task meanwhile = {});
 
 private:
   struct alignas(64) member {
@@ -92,8 +92,7 @@ YOKE_INLINE bool& worker_threads::is_worker() {
   return flag;
 }
 
-YOKE_INLINE void worker_threads::run(std::span<const std::size_t> who, const task& work,
-                                     const task& meanwhile) {
+YOKE_INLINE void worker_threads::run(std::span<const std::size_t> who, task work, task meanwhile) {
   work_ = &work;
   running_ = static_cast<std::uint32_t>(who.size());
   for (const std::size_t i : who)

@@ -40,7 +40,7 @@ public:
   }
 
   [[nodiscard]] bool finished() const { return next_ == items_; }
-  [[nodiscard]] bool is_in(std::size_t device) const { return states_[device].active; }
+  [[nodiscard]] bool is_active(std::size_t device) const { return states_[device].active; }
 
   /// The next piece for `device`. It is empty if the others would finish sooner without it: the
   /// device should ask again once a piece of its own has ended, and is out if it has none.

@@ -16,28 +16,32 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// One job while its bodies run. Each device's thread calls `run_on`.
+/// The state of one job while its bodies run. Each device's thread calls `run_on`.
 class execution {
 public:
-  /// `log` is null for an untimed job; `scheduler` is empty where `split` says who does what.
-  execution(const job& what, const partition& split, std::optional<chunk_scheduler> scheduler,
-            timing_collector& collector, run_log* log, work_record* record,
-            const progress_callback& on_progress)
-      : job_(what), split_(split), scheduler_(std::move(scheduler)), collector_(collector),
-        log_(log), record_(record), on_progress_(on_progress), counts_(split.counts().size()) {}
+  /// `log` and `record` are null for an untimed job. With no `scheduler`, each device takes its
+  /// share of `shares`.
+  execution(const job& what, const work_key& key, const partition& shares,
+            std::optional<chunk_scheduler> scheduler, timing_collector& collector, run_log* log,
+            work_record* record, const progress_callback& on_progress)
+      : job_(what), label_(key.label), shares_(shares), scheduler_(std::move(scheduler)),
+        collector_(collector), log_(log), record_(record), on_progress_(on_progress),
+        counts_(shares.counts().size()) {}
 
-  [[nodiscard]] partition used() const { return scheduler_ ? partition(counts_) : split_; }
+  /// Returns the items that each device took.
+  [[nodiscard]] partition used() const { return scheduler_ ? partition(counts_) : shares_; }
 
+  /// Runs all of the device's pieces, of at most `fit` items each.
   void run_on(device& d, std::size_t fit) {
-    const nvtx_range range(job_.work.name);
+    const nvtx_range range(label_);
     try {
       if (scheduler_) {
-        take_dealt_pieces(d);
+        take_scheduled_pieces(d);
       } else {
         take_share(d, fit);
       }
       if (job_.finish && counts_[d.index] > 0) job_.finish(d);
-      if (job_.waits) d.main.synchronize();
+      if (job_.options.waits) d.main.synchronize();
       d.link.flush();
       collector_.read_ended(d);
     } catch (...) {
@@ -46,21 +50,23 @@ public:
     }
   }
 
-  /// Counts items as handed over. False once the job has failed, so that the others stop early.
+  /// Adds `items` to the progress count. Returns false once the job has failed, so that the other
+  /// devices stop early.
   bool advance(std::size_t items) {
     if (!on_progress_) return !stopped_;
     const std::lock_guard lock(mutex_);
     if (stopped_) return false;
     done_ += items;
-    if (on_progress_({display_name(job_.work.name), done_, job_.work.items})) return true;
+    if (on_progress_({label_, done_, job_.work.items})) return true;
     stopped_ = true;
-    throw cancelled(text({display_name(job_.work.name), " was cancelled after ", done_, " of ",
-                          job_.work.items, " items."}));
+    throw cancelled(
+        text({label_, " was cancelled after ", done_, " of ", job_.work.items, " items."}));
   }
 
 private:
   const job& job_;
-  const partition& split_;
+  const std::string& label_;
+  const partition& shares_;
   std::optional<chunk_scheduler> scheduler_;
   timing_collector& collector_;
   run_log* log_;
@@ -77,7 +83,7 @@ private:
     if (log_ != nullptr) timed.start = d.main.record_timed();
     {
       shard s = access::make_shard(
-          d, {job_.first + p.begin, p.size, pass, scheduler_ ? nullptr : &split_, job_.first},
+          d, {job_.first + p.begin, p.size, pass, scheduler_ ? nullptr : &shares_, job_.first},
           bytes_needed(job_.work, p.size));
       job_.body(s);
     }
@@ -90,27 +96,27 @@ private:
       timed.stop = d.main.record_timed();
       log_->spans[d.index].push_back(std::move(timed));
     }
-    if ((takes_pieces(job_.work) || scheduler_) && !job_.reports_progress) advance(p.size);
+    if ((takes_pieces(job_.work) || scheduler_) && !job_.options.reports_progress) advance(p.size);
   }
 
-  /// In as few passes as fit, of about one size.
+  /// Runs the device's share in as few passes as fit in its memory, all of about one size.
   void take_share(device& d, std::size_t fit) {
-    const std::size_t grain = job_.work.grain, count = split_.counts()[d.index];
+    const std::size_t grain = job_.work.grain, count = shares_.counts()[d.index];
     const std::size_t passes = takes_pieces(job_.work) ? ceil_div(count, std::max(fit, grain)) : 1;
     const std::size_t size = ceil_div(ceil_div(count, grain), passes) * grain;
     for (std::size_t at = 0, pass = 0; at < count && (pass == 0 || !stopped_); at += size, ++pass) {
-      run_piece(d, {split_.offset(d.index) + at, std::min(size, count - at)}, pass);
+      run_piece(d, {shares_.offset(d.index) + at, std::min(size, count - at)}, pass);
       if (log_ == nullptr || pass < 16) continue;
-      timed_span& old =
-          log_->spans[d.index][pass - 16]; // Bounds the events of a job of many passes.
+      // Reading an earlier span releases its events, which bounds those of a job of many passes.
+      timed_span& old = log_->spans[d.index][pass - 16];
       old.stop.wait();
       collector_.read(d, old);
     }
   }
 
   /// Two pieces are in flight, so that the device is never idle while the next is chosen.
-  void take_dealt_pieces(device& d) {
-    std::deque<timed_span>& spans = log_->spans[d.index];
+  void take_scheduled_pieces(device& d) {
+    std::vector<timed_span>& spans = log_->spans[d.index];
     for (std::size_t ended = 0; !stopped_;) {
       piece next;
       if (spans.size() - ended < 2) {

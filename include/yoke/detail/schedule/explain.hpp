@@ -1,4 +1,4 @@
-// Turns the ledger into a report's reasons and advice.
+// Turns the history of work into a report's reasons and advice.
 #pragma once
 
 #include <yoke/detail/plan/imbalance.hpp>
@@ -15,36 +15,36 @@ namespace yoke::detail {
 inline std::string reason_for(const work_record& record, const work_record::share& share,
                               bool learns) {
   if (record.kind == split_kind::resident)
-    return share.items > 0 ? "where the data lies" : "none of the data lies here";
-  if (share.items == 0) {
+    return share.last.items > 0 ? "where the data lies" : "none of the data lies here";
+  if (share.last.items == 0) {
     if (share.fit == 0) return "no item fits in its memory";
     return learns && share.runs > 0 ? "it would not repay its start" : "the policy gave it none";
   }
-  if (record.kind == split_kind::dealt)
-    return text({share.passes, " pieces, dealt as it came free"});
-  if (share.passes > 1) return text({share.passes, " passes: ", share.fit, " items fit at a time"});
-  if (share.items == share.fit) return "its memory is full";
+  if (record.kind == split_kind::scheduled)
+    return text({share.last.passes, " pieces, dealt as it came free"});
+  if (share.last.passes > 1)
+    return text({share.last.passes, " passes: ", share.fit, " items fit at a time"});
+  if (share.last.items == share.fit) return "its memory is full";
   if (!learns) return "the policy's share";
   if (record.timed_calls < 2) return "a first guess, from its attributes";
   double slowest = share.rate;
   for (const work_record::share& other : record.shares)
-    if (other.items > 0) slowest = std::min(slowest, other.rate);
+    if (other.last.items > 0) slowest = std::min(slowest, other.rate);
   const std::string faster =
       share.rate > 1.05 * slowest ? decimal(share.rate / slowest, 1) + "x faster, " : "";
   return text({faster, "measured over ", share.runs, " runs"});
 }
 
-inline work_report explain(const std::string& name, const work_record& record, bool learns) {
-  work_report work{.name = std::string(display_name(name)),
-                   .calls = record.calls,
-                   .total_seconds = record.total_seconds};
+inline work_report explain(const work_record& record, bool learns) {
+  work_report work{
+      .name = record.key.label, .calls = record.calls, .total_seconds = record.total_seconds};
   double rates = 0;
   for (const work_record::share& share : record.shares) {
-    work.shares.push_back(
-        {share.items, share.passes, share.seconds, reason_for(record, share, learns)});
-    work.items += share.items;
-    work.seconds = std::max(work.seconds, share.seconds);
-    if (share.items > 0) rates += share.rate;
+    work.shares.push_back({share.last.items, share.last.passes, share.last.seconds,
+                           reason_for(record, share, learns)});
+    work.items += share.last.items;
+    work.seconds = std::max(work.seconds, share.last.seconds);
+    if (share.last.items > 0) rates += share.rate;
   }
   work.efficiency =
       work.seconds > 0 ? std::min(static_cast<double>(work.items) / rates / work.seconds, 1.0) : 1;
@@ -55,7 +55,7 @@ inline work_report explain(const std::string& name, const work_record& record, b
 inline double time_on(const std::vector<std::size_t>& members, const work_history& history,
                       device_span devices) {
   double seconds = 0, links = 0, slowest_link = 1e300, latency = 0;
-  for (const auto& [name, record] : history.records) {
+  for (const work_record& record : history.records) {
     double rates = 0;
     for (const std::size_t i : members)
       rates += record.shares[i].rate;
@@ -103,11 +103,13 @@ inline std::string advise_smaller_pool(const work_history& history, device_span 
 }
 
 inline std::string advise_split(const work_report& work, const work_record& record, bool learns) {
-  if (record.timed_calls < 2 || work.efficiency > 0.85 || record.kind == split_kind::dealt)
+  if (record.timed_calls < 2 || work.efficiency > 0.85 || record.kind == split_kind::scheduled)
     return "";
   const std::string gain = text(
       {" would make \"", work.name, "\" up to ", decimal(1 / work.efficiency, 2), "x as fast."});
-  const auto is_full = [](const work_record::share& s) { return s.items > 0 && s.items == s.fit; };
+  const auto is_full = [](const work_record::share& s) {
+    return s.last.items > 0 && s.last.items == s.fit;
+  };
   if (std::ranges::any_of(record.shares, is_full)) return "workload::multi_pass" + gain;
   if (record.kind == split_kind::resident)
     return text({learns ? "" : "throughput_weighted and ", "yoke::rebalance", gain});
@@ -117,15 +119,17 @@ inline std::string advise_split(const work_report& work, const work_record& reco
 /// Fills in the report's work and advice.
 inline void explain(pool_report& report, const work_history& history, bool learns) {
   constexpr std::size_t most_listed = 16;
-  std::vector<const std::pair<const std::string, work_record>*> longest;
-  for (const auto& entry : history.records)
-    if (entry.second.timed_calls > 0) longest.push_back(&entry);
-  std::ranges::sort(longest, std::greater{},
-                    [](auto* entry) { return entry->second.total_seconds; });
-  longest.resize(std::min(longest.size(), most_listed));
-  for (const auto* entry : longest) {
-    report.work.push_back(explain(entry->first, entry->second, learns));
-    report.advice.push_back(advise_split(report.work.back(), entry->second, learns));
+  std::vector<const work_record*> longest; // It is kept in order, by insertion.
+  for (const work_record& record : history.records) {
+    auto place = longest.begin();
+    while (place != longest.end() && (*place)->total_seconds >= record.total_seconds)
+      ++place;
+    if (record.timed_calls > 0) longest.insert(place, &record);
+    if (longest.size() > most_listed) longest.pop_back();
+  }
+  for (const work_record* record : longest) {
+    report.work.push_back(explain(*record, learns));
+    report.advice.push_back(advise_split(report.work.back(), *record, learns));
   }
   report.advice.push_back(advise_smaller_pool(history, report.devices));
   std::erase(report.advice, "");

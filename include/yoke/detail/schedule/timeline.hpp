@@ -1,7 +1,6 @@
 #pragma once
 
 #include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/schedule/work_history.hpp>
 #include <yoke/plan/policy.hpp>
 
 #include <ostream>
@@ -44,7 +43,7 @@ YOKE_INLINE void timeline::add(std::size_t device, std::string_view name, std::s
   if (spans_.size() == most_spans) {
     ++dropped_;
   } else {
-    spans_.push_back({device, std::string(display_name(name)), items, start, seconds});
+    spans_.push_back({device, std::string(name), items, start, seconds});
   }
 }
 

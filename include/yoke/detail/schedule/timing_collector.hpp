@@ -7,78 +7,75 @@
 #include <yoke/detail/schedule/work_history.hpp>
 
 #include <algorithm>
-#include <deque>
+#include <list>
 #include <optional>
 #include <vector>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// One body's time in its device's stream.
+/// The time that one call of a body takes in its device's stream.
 struct timed_span {
   std::size_t items = 0;
   event start{}, stop{};
   bool warm = true;
-  double seconds = -1, at = 0; ///< Negative until read; `at` is for the timeline.
+  double seconds = -1; ///< Negative until the events have been read.
+  double at = 0;       ///< Seconds from the start of the trace.
 };
 
-/// The laps of one call, by device.
+/// The spans of one call.
 struct run_log {
-  workload work;
+  work_key key;
+  workload work; ///< As the policy sees it.
   split_kind kind = split_kind::planned;
-  bool counts = true;  ///< False if only the timeline wants it.
-  bool teaches = true; ///< Whether the policy sees it.
-  std::vector<std::deque<timed_span>> spans{};
+  bool is_timed = true;                         ///< False if it is kept only for the timeline.
+  bool teaches = true;                          ///< Whether the policy observes it.
+  std::vector<std::vector<timed_span>> spans{}; ///< By device.
   clock::time_point issued = clock::now();
 
   [[nodiscard]] bool is_read() const;
+
+  /// Sums each device's spans, which have all been read.
+  [[nodiscard]] std::vector<share_timing> timings() const;
 };
 
-/// Turns laps into timings as their events are reached, without waiting for them.
+/// Reads the events of timed calls once they have been reached, so that timing never waits.
 class timing_collector {
 public:
   work_history history;
   std::optional<timeline> trace;
-  std::vector<timing> last_timings;
 
-  timing_collector(device_set& devices, any_policy& policy) : devices_(devices), policy_(policy) {}
+  explicit timing_collector(device_set& devices) : devices_(devices) {}
 
-  /// Null if the caller is so far ahead of the devices that this call can go untimed.
-  run_log* open(const workload& work, split_kind kind, bool counts);
+  /// Adds the log of a call that is about to run. Returns null if nothing needs the log, or if the
+  /// caller is so far ahead of the devices that the call is better left untimed.
+  run_log* open(run_log log);
 
   /// Forgets the newest log, whose call threw.
   void discard() { pending_.pop_back(); }
 
+  /// Returns the oldest log that has not been learned from, or null.
   [[nodiscard]] const run_log* oldest() const {
     return pending_.empty() ? nullptr : &pending_.front();
   }
 
-  /// On the device's own thread. Its stop has been reached.
-  void read(const device& d, timed_span& l) const;
+  /// Reads a span that has ended, and releases its events. Call it on a thread of the pool.
+  void read(const device& d, timed_span& span) const;
 
-  /// Reads the device's laps that have ended, on a thread of the pool.
+  /// Reads all of the device's spans that have ended. Call it on a thread of the pool.
   void read_ended(const device& d);
 
-  /// Passes on the calls whose laps have all been read. On the caller's thread.
-  void learn(device_span infos);
+  /// Passes the calls that have been read to the history, the trace and the policy, in order. Call
+  /// it on the caller's thread. Returns the timings of the newest call, if it was among them.
+  std::vector<share_timing> learn(any_policy& policy, device_span infos);
 
-  /// The devices are idle.
+  /// Starts a timeline. The devices must be idle.
   void start_trace();
 
 private:
-  struct origin {
-    event place;
-    double offset = 0; // From the start of the trace.
-  };
-
   device_set& devices_;
-  any_policy& policy_;
-  std::deque<run_log> pending_;
-  std::vector<origin> origins_;
-
-  void add_spans(const run_log& log);
-
-  void record(const run_log& log);
+  std::list<run_log> pending_;
+  std::vector<timed_span> origins_; // By device: an event, and its time in the trace.
 };
 
 } // namespace YOKE_ABI
@@ -90,83 +87,85 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 YOKE_INLINE bool run_log::is_read() const {
-  return std::ranges::all_of(spans,
-                             [](const auto& l) { return l.empty() || l.back().seconds >= 0; });
+  for (const std::vector<timed_span>& on_device : spans)
+    if (!on_device.empty() && on_device.back().seconds < 0) return false;
+  return true;
 }
 
-YOKE_INLINE run_log* timing_collector::open(const workload& work, split_kind kind, bool counts) {
-  const bool is_needed = kind == split_kind::dealt || (trace && pending_.size() < 4096);
-  if (!is_needed && (!counts || pending_.size() >= 64)) return nullptr;
-  run_log& log = pending_.emplace_back(work, kind, counts);
-  log.spans.resize(devices_.size());
-  return &log;
+YOKE_INLINE std::vector<share_timing> run_log::timings() const {
+  std::vector<share_timing> shares(spans.size());
+  for (std::size_t d = 0; d < spans.size(); ++d) {
+    share_timing& all = shares[d];
+    share_timing warm;
+    for (const timed_span& span : spans[d]) {
+      ++all.passes;
+      all.items += span.items;
+      all.seconds += span.seconds;
+      warm.items += span.warm ? span.items : 0;
+      warm.seconds += span.warm ? span.seconds : 0;
+    }
+    // If most items ran warm, the others are counted at the same pace.
+    const bool is_mostly_warm = warm.items > all.items / 2;
+    all.steady_seconds = is_mostly_warm ? warm.seconds * static_cast<double>(all.items) /
+                                              static_cast<double>(warm.items)
+                                        : all.seconds;
+    // The small pieces of a calibration take longer than one whole share will.
+    all.warm = is_mostly_warm && (kind != split_kind::scheduled || work.dynamic);
+  }
+  return shares;
 }
 
-YOKE_INLINE void timing_collector::read(const device& d, timed_span& l) const {
-  l.seconds = std::max(l.stop.seconds_after(l.start), 0.0);
-  if (trace) l.at = origins_[d.index].offset + l.start.seconds_after(origins_[d.index].place);
-  l.start = {};
-  l.stop = {};
+YOKE_INLINE run_log* timing_collector::open(run_log log) {
+  const bool is_needed =
+      log.kind == split_kind::scheduled || !log.teaches || (trace && pending_.size() < 4096);
+  if (!is_needed && (!log.is_timed || pending_.size() >= 64)) return nullptr;
+  log.spans = decltype(log.spans)(devices_.size());
+  pending_.push_back(std::move(log));
+  return &pending_.back();
+}
+
+YOKE_INLINE void timing_collector::read(const device& d, timed_span& span) const {
+  span.seconds = std::max(span.stop.seconds_after(span.start), 0.0);
+  if (trace) span.at = origins_[d.index].at + span.start.seconds_after(origins_[d.index].start);
+  span.start = {};
+  span.stop = {};
 }
 
 YOKE_INLINE void timing_collector::read_ended(const device& d) {
   for (run_log& log : pending_)
-    for (timed_span& l : log.spans[d.index]) {
-      if (l.seconds >= 0) continue;
-      if (!l.stop.reached()) return;
-      read(d, l);
+    for (timed_span& span : log.spans[d.index]) {
+      if (span.seconds >= 0) continue;
+      if (!span.stop.reached()) return;
+      read(d, span);
     }
 }
 
-YOKE_INLINE void timing_collector::learn(device_span infos) {
-  while (!pending_.empty() && pending_.front().is_read()) {
+YOKE_INLINE std::vector<share_timing> timing_collector::learn(any_policy& policy,
+                                                              device_span infos) {
+  std::vector<share_timing> timings;
+  while (!pending_.empty()) {
+    if (!pending_.front().is_read()) return {};
     const run_log log = std::move(pending_.front());
     pending_.pop_front();
-    if (trace) add_spans(log);
-    if (!log.counts) continue;
-    record(log);
-    if (log.teaches) policy_.observe(infos, log.work, last_timings);
+    for (std::size_t d = 0; trace && d < log.spans.size(); ++d)
+      for (const timed_span& span : log.spans[d])
+        trace->add(d, log.key.label, span.items, span.at, span.seconds);
+    timings = log.timings();
+    if (!log.is_timed) continue;
+    history.touch(log.key, timings.size()).add_timings(log.kind, timings);
+    if (log.teaches) policy.observe(infos, log.work, policy_timings(timings));
   }
+  return timings;
 }
 
 YOKE_INLINE void timing_collector::start_trace() {
   const clock::time_point zero = clock::now();
-  origins_.resize(devices_.size());
-  devices_.on(devices_.everyone(),
-              [&](device& d) { origins_[d.index] = {d.main.record_timed(), seconds_since(zero)}; });
+  origins_ = std::vector<timed_span>(devices_.size());
+  devices_.on(devices_.everyone(), [&](device& d) {
+    origins_[d.index].start = d.main.record_timed();
+    origins_[d.index].at = seconds_since(zero);
+  });
   trace.emplace();
-}
-
-YOKE_INLINE void timing_collector::add_spans(const run_log& log) {
-  for (std::size_t d = 0; d < log.spans.size(); ++d)
-    for (const timed_span& l : log.spans[d])
-      trace->add(d, log.work.name, l.items, l.at, l.seconds);
-}
-
-YOKE_INLINE void timing_collector::record(const run_log& log) {
-  work_record& entry = history.touch(log.work.name, log.spans.size());
-  last_timings.clear();
-  double longest = 0;
-  for (std::size_t d = 0; d < log.spans.size(); ++d) {
-    timing all{d}, warm{d};
-    for (const timed_span& l : log.spans[d]) {
-      all.items += l.items;
-      all.seconds += l.seconds;
-      warm.items += l.warm ? l.items : 0;
-      warm.seconds += l.warm ? l.seconds : 0;
-    }
-    work_history::note_share(entry.shares[d], all.items, log.spans[d].size(), all.seconds);
-    longest = std::max(longest, all.seconds);
-    if (all.items == 0) continue;
-    // Cold pieces count at the pace of the warm. Pieces dealt to calibrate cost more than a
-    // share.
-    const bool is_mostly_warm = warm.items > all.items / 2;
-    if (is_mostly_warm)
-      all.seconds = warm.seconds * static_cast<double>(all.items) / static_cast<double>(warm.items);
-    all.warm = is_mostly_warm && (log.kind != split_kind::dealt || log.work.dynamic);
-    last_timings.push_back(all);
-  }
-  work_history::note_call(entry, log.kind, log.work.items, longest);
 }
 
 } // namespace YOKE_ABI

@@ -1,80 +1,81 @@
 #pragma once
 
 #include <yoke/detail/plan/compilation.hpp>
-#include <yoke/plan/partition.hpp>
-#include <yoke/plan/policy.hpp>
+#include <yoke/plan/capacity.hpp>
+#include <yoke/pool/work_key.hpp>
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <map>
-#include <string>
-#include <string_view>
-#include <typeinfo>
+#include <list>
+#include <span>
 #include <vector>
 
 namespace yoke::detail {
 
-/// The name of the cost model for work that the user did not name: a label, then a tag for `Key`.
-template <class Key>
-std::string model_name(std::string_view label) {
-  static const std::string tag = text({" #", stable_hash(typeid(Key*).name())});
-  return std::string(label) + tag;
-}
+/// How a call's items were assigned to devices.
+enum class split_kind : std::uint8_t {
+  planned,  ///< The policy chose the partition.
+  resident, ///< The partition was that of the data.
+  scheduled ///< A chunk_scheduler handed out pieces while the call ran.
+};
 
-/// A model's name without its tag.
-std::string_view display_name(std::string_view name);
+/// What one device's share of one call took. Ranks exchange it as bytes.
+struct share_timing {
+  std::size_t items = 0, passes = 0;
+  double seconds = 0;
+  double steady_seconds = 0; ///< An estimate of the time without loading kernels or allocating.
+  bool warm = false;         ///< Whether a later call can be expected to take `steady_seconds`.
+};
 
-enum class split_kind : std::uint8_t { planned, resident, dealt };
+/// Returns the timings that a policy observes, which are those of the devices that had items.
+std::vector<timing> policy_timings(std::span<const share_timing> shares);
 
-/// What the pool remembers of one name.
+/// What is remembered of one kind of work.
 struct work_record {
   struct share {
-    std::size_t items = 0, passes = 0; ///< Of the last timed call.
-    double seconds = 0;
-    double rate = 0;  ///< Items a second, when it last had items.
-    double noise = 0; ///< By how much that differs from call to call, as a fraction.
-    std::size_t fit = 0, runs = 0;
-    bool has_run = false; ///< Its kernels are loaded.
+    share_timing last;
+    double rate = 0;      ///< Items a second, in the last call in which the device had items.
+    double noise = 0;     ///< The fraction by which `rate` differs from call to call.
+    std::size_t fit = 0;  ///< The items that fitted in the device's memory at one time.
+    std::size_t runs = 0; ///< The timed calls in which it had items.
+    bool has_run = false; ///< Whether the work's kernels have been loaded on it.
   };
 
+  work_key key;
   std::vector<share> shares;
   split_kind kind = split_kind::planned;
-  std::size_t calls = 0, timed_calls = 0, last_use = 0;
+  std::size_t calls = 0, timed_calls = 0;
   double total_items = 0, total_seconds = 0;
+
+  /// Counts a call that has been issued, and notes how much of it fitted on each device.
+  void add_call(device_span devices, const workload& work);
+
+  /// Adds the timings of a call that has ended. There is one for each device.
+  void add_timings(split_kind how, std::span<const share_timing> timings);
 };
 
 /// Work that ran where data lay, which is what rebalancing that data should serve.
 struct resident_use {
-  std::string name;
+  work_key key;
   yoke::partition partition;
   std::size_t calls = 0;
 };
 
-/// A bounded memory of the work so far.
-class work_history {
-public:
-  std::map<std::string, work_record> records;
+/// The records of the 256 kinds of work that a pool or a cluster has run most recently.
+struct work_history {
+  std::list<work_record> records;     ///< The most recently used is first.
   std::vector<resident_use> resident; ///< The most recent is last.
   double collective_bytes = 0;
   std::size_t collectives = 0;
 
-  work_record& touch(const std::string& name, std::size_t devices);
+  /// Returns null if there is no such record.
+  [[nodiscard]] const work_record* find(const work_key& key) const;
 
-  void note_resident(const std::string& name, const partition& cut);
+  /// Returns the record of `key`, which it creates if need be, and makes it the most recent.
+  work_record& touch(const work_key& key, std::size_t devices);
 
-  static void note_share(work_record::share& share, std::size_t items, std::size_t passes,
-                         double seconds);
-  static void note_call(work_record& record, split_kind kind, std::size_t items, double seconds) {
-    record.kind = kind;
-    ++record.timed_calls;
-    record.total_items += static_cast<double>(items);
-    record.total_seconds += seconds;
-  }
-
-private:
-  static constexpr std::size_t most_records = 256;
-  std::size_t uses_ = 0;
+  void note_resident(const work_key& key, const partition& cut);
 };
 
 } // namespace yoke::detail
@@ -83,46 +84,71 @@ private:
 
 namespace yoke::detail {
 
-YOKE_INLINE std::string_view display_name(std::string_view name) {
-  const std::size_t tag = name.rfind(" #");
-  const bool is_tagged = tag != name.npos && name.size() > tag + 12 &&
-                         parse_number<std::uint64_t>(name.substr(tag + 2));
-  return is_tagged ? name.substr(0, tag) : name;
+YOKE_INLINE std::vector<timing> policy_timings(std::span<const share_timing> shares) {
+  std::vector<timing> timings;
+  for (std::size_t d = 0; d < shares.size(); ++d)
+    if (const share_timing& t = shares[d]; t.items > 0)
+      timings.push_back({d, t.items, t.steady_seconds, t.warm});
+  return timings;
 }
 
-YOKE_INLINE work_record& work_history::touch(const std::string& name, std::size_t devices) {
-  work_record& record = records[name];
-  record.shares.resize(devices);
-  record.last_use = ++uses_;
-  if (records.size() > most_records)
-    records.erase(std::ranges::min_element(records, {}, [](auto& e) { return e.second.last_use; }));
-  return record;
+YOKE_INLINE void work_record::add_call(device_span devices, const workload& work) {
+  ++calls;
+  for (std::size_t d = 0; d < shares.size(); ++d)
+    shares[d].fit = items_that_fit(devices[d], work);
 }
 
-YOKE_INLINE void work_history::note_resident(const std::string& name, const partition& cut) {
+YOKE_INLINE void work_record::add_timings(split_kind how, std::span<const share_timing> timings) {
+  double longest = 0;
+  for (std::size_t d = 0; d < shares.size(); ++d) {
+    share& s = shares[d];
+    const share_timing& t = timings[d];
+    if (t.items > 0) {
+      const double rate = static_cast<double>(t.items) / std::max(t.seconds, 1e-9);
+      // Only calls of one size are compared. The cap keeps a real change from passing for noise.
+      if (s.runs > 1 && t.items == s.last.items)
+        s.noise += (std::min(std::abs(rate / s.rate - 1), 0.2) - s.noise) / 4;
+      s.rate = rate;
+      ++s.runs;
+    }
+    s.last = t;
+    total_items += static_cast<double>(t.items);
+    longest = std::max(longest, t.seconds);
+  }
+  kind = how;
+  ++timed_calls;
+  total_seconds += longest;
+}
+
+YOKE_INLINE const work_record* work_history::find(const work_key& key) const {
+  for (const work_record& record : records)
+    if (record.key == key) return &record;
+  return nullptr;
+}
+
+YOKE_INLINE work_record& work_history::touch(const work_key& key, std::size_t devices) {
+  constexpr std::size_t most_records = 256;
+  auto found = records.begin();
+  while (found != records.end() && found->key != key)
+    ++found;
+  if (found == records.end()) {
+    if (records.size() == most_records) records.pop_back();
+    records.push_front({key, std::vector<work_record::share>(devices)});
+  } else {
+    records.splice(records.begin(), records, found);
+  }
+  return records.front();
+}
+
+YOKE_INLINE void work_history::note_resident(const work_key& key, const partition& cut) {
   auto use = std::ranges::find_if(
-      resident, [&](const resident_use& u) { return u.partition == cut && u.name == name; });
+      resident, [&](const resident_use& u) { return u.partition == cut && u.key == key; });
   if (use == resident.end()) {
-    if (resident.size() == most_records) resident.erase(resident.begin());
-    use = resident.insert(resident.end(), {name, cut});
+    if (resident.size() == 256) resident.erase(resident.begin());
+    use = resident.insert(resident.end(), {key, cut});
   }
   ++use->calls;
   std::rotate(use, use + 1, resident.end());
-}
-
-YOKE_INLINE void work_history::note_share(work_record::share& share, std::size_t items,
-                                          std::size_t passes, double seconds) {
-  if (items > 0) {
-    const double rate = static_cast<double>(items) / std::max(seconds, 1e-9);
-    // Only like calls are compared, and a real change must not pass for much noise.
-    if (share.runs > 1 && items == share.items)
-      share.noise += (std::min(std::abs(rate / share.rate - 1), 0.2) - share.noise) / 4;
-    share.rate = rate;
-    ++share.runs;
-  }
-  share.items = items;
-  share.passes = passes;
-  share.seconds = seconds;
 }
 
 } // namespace yoke::detail
