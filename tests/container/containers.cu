@@ -121,6 +121,32 @@ TEST_CASE("rebalance moves whole rows together, and only when it pays") {
   CHECK_ERROR(invalid_argument, "do not line up", yoke::rebalance(pool, sums, other));
 }
 
+TEST_CASE("rebalance serves only the work that ran on the vectors' own layout") {
+  yoke::device_pool<known_speeds> pool(options(2), {{{0, 1}, {0, 3}}});
+  const auto run_over = [&](const yoke::partition& p) { pool.run(p, "step", [](yoke::shard&) {}); };
+  yoke::sharded_vector<int> x(pool, yoke::partition({500, 500})),
+      unrelated(pool, yoke::partition({501, 501}));
+  run_over(unrelated.partition());
+  CHECK_FALSE(yoke::rebalance(pool, x));
+  run_over(x.partition());
+  CHECK(yoke::rebalance(pool, x));
+  CHECK(x.partition().counts() == counts{750, 250});
+  CHECK(yoke::sharded_vector<int>(pool, 1000).partition() == x.partition());
+
+  pool.policy().values[1].per_item = 1; // The history has moved with the vector.
+  CHECK(yoke::rebalance(pool, x));
+
+  const yoke::partition rows({6, 6}); // No vector has this partition itself.
+  for (const yoke::partition& elements : {rows * 7, yoke::partition({42, 42})}) {
+    pool.policy().values[1].per_item = 3;
+    yoke::sharded_vector<int> matrix(pool, elements);
+    CHECK_FALSE(yoke::rebalance(pool, matrix)); // A history ends with its last vector.
+    run_over(rows);
+    CHECK(yoke::rebalance(pool, matrix));
+    CHECK(matrix.partition().counts() == counts{63, 21});
+  }
+}
+
 TEST_CASE("rebalance by memory settles") {
   yoke::device_pool<yoke::memory_weighted> pool(options(2, mib));
   yoke::sharded_vector<int> x(pool, yoke::partition({50'000, 0}));

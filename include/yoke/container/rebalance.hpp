@@ -39,15 +39,7 @@ bool rebalance(pool_base& pool, sharded_vector<T>& x, sharded_vector<More>&... m
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// The same cut, counted in rows of `width`, which divides every count.
-inline partition in_rows(const partition& cut, std::size_t width) {
-  std::vector<std::size_t> counts = cut.counts();
-  for (std::size_t& count : counts)
-    count /= width;
-  return partition(std::move(counts));
-}
-
-/// Whether two partitions cut in the same proportions, in whole rows.
+/// Whether two partitions divide their items in the same proportions, in whole rows.
 inline bool lines_up(const partition& a, const partition& b) {
   const std::size_t rows = std::gcd(a.total(), b.total());
   if (rows == 0) return false;
@@ -69,11 +61,14 @@ public:
                   ", which do not line up. Call it for each, or use yoke::redistribute."}));
       rows = std::gcd(rows, v->partition.total() / v->partition.width());
     }
-    for (resident_use& use : pool.resident()) {
-      if (!lines_up(first, use.partition)) continue;
-      uses_.push_back(&use);
-      rows = std::gcd(rows, use.partition.total() / use.partition.width());
-    }
+    layout merged; // A call may be in the history of several of the layouts, and counts once.
+    for (const storage* v : vectors)
+      for (const resident_work& use : v->shared_layout().history) {
+        std::size_t& calls = merged.touch(use).calls;
+        calls = std::max(calls, use.calls);
+        rows = std::gcd(rows, use.rows);
+      }
+    uses_ = std::move(merged.history);
     now_ = in_rows(first, first.total() / rows);
     work_.items = rows;
     for (const storage* v : vectors)
@@ -82,7 +77,7 @@ public:
 
   bool run() {
     if (pool_.policy().has_times && uses_.empty()) return false;
-    if (!uses_.empty()) work_ = named(work_, uses_.back()->key);
+    if (!uses_.empty()) work_ = named(work_, uses_.back().key);
     partition best;
     try {
       best = pool_.policy().has_times ? fastest() : as_if_new();
@@ -94,8 +89,9 @@ public:
     } catch (const capacity_error&) { // There is no room for new shards beside the old.
       return false;
     }
-    for (resident_use* use : uses_) // Older work weighs less from now on.
-      *use = {use->key, scaled(best, use->partition), (use->calls + 1) / 2};
+    for (const storage* v : vectors_) // The history moves too, and weighs half as much.
+      for (const resident_work& use : uses_)
+        v->shared_layout().touch(use).calls = (use.calls + 1) / 2;
     return true;
   }
 
@@ -105,7 +101,7 @@ private:
 
   runtime& pool_;
   std::span<storage* const> vectors_;
-  std::vector<resident_use*> uses_;
+  std::vector<resident_work> uses_;
   partition now_;
   workload work_;
   double noise_ = 0;
@@ -132,17 +128,18 @@ private:
   /// The cost of a row for one call of the commonest work, and the others in proportion.
   std::vector<device_cost> summed_costs() {
     std::vector<device_cost> sum(pool_.size(), {.step = 0, .cap = 1});
-    const auto most_calls =
-        static_cast<double>(std::ranges::max(uses_, {}, &resident_use::calls)->calls);
+    double most_calls = 0;
+    for (const resident_work& use : uses_)
+      most_calls = std::max(most_calls, static_cast<double>(use.calls));
     double noise = 0, weights = 0;
-    for (const resident_use* use : uses_) {
+    for (const resident_work& use : uses_) {
       workload work;
-      work.items = use->partition.total();
-      work = named(work, use->key);
+      work.items = use.items;
+      work = named(work, use.key);
       const std::vector<device_cost> device_costs =
           pool_.policy().device_costs(pool_.infos(), work);
-      const double often = static_cast<double>(use->calls) / most_calls;
-      const work_record* const record = pool_.history().find(use->key);
+      const double often = static_cast<double>(use.calls) / most_calls;
+      const work_record* const record = pool_.history().find(use.key);
       for (std::size_t d = 0; d < sum.size(); ++d) {
         sum[d].fixed += often * device_costs[d].fixed;
         sum[d].step += often * device_costs[d].step * static_cast<double>(work.items) /

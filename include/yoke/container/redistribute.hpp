@@ -76,9 +76,10 @@ YOKE_INLINE void move_vectors(runtime& pool, std::span<storage* const> vectors,
   exchange copies;
   for (std::size_t v = 0; v < vectors.size(); ++v) {
     const storage& old = *vectors[v];
-    const storage& made = *fresh.emplace_back(std::make_unique<storage>(
+    storage& made = *fresh.emplace_back(std::make_unique<storage>(
         old.owner, changed_shards(old.partition, next[v]), old.element_bytes,
         "redistributing, which keeps the old shards until the new are full,"));
+    made.join_layout(old, next[v]);
     for (std::size_t d = 0; d < pool.size(); ++d)
       gather_range(copies, old, next[v].offset(d), made.partition.counts()[d], {d, made.at(d)});
   }

@@ -77,7 +77,7 @@ private:
 
   explicit sharded_vector(std::unique_ptr<detail::storage> filled) : storage_(std::move(filled)) {
     const auto lock = storage_->owner->lock();
-    storage_->list();
+    storage_->join_layout();
   }
 
   static std::unique_ptr<detail::storage> allocate(const pool_base& pool, yoke::partition where) {

@@ -5,7 +5,7 @@
 #include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/detail/schedule/chunk_scheduler.hpp>
 #include <yoke/detail/schedule/job.hpp>
-#include <yoke/detail/schedule/layout_registry.hpp>
+#include <yoke/detail/schedule/layout.hpp>
 #include <yoke/detail/schedule/timing_collector.hpp>
 #include <yoke/detail/transfer/transfer_engine.hpp>
 #include <yoke/pool/progress.hpp>
@@ -71,10 +71,7 @@ public:
 
   /// Returns the policy as it is. `plan` and `wait` bring it up to date.
   [[nodiscard]] any_policy& policy() const noexcept { return *policy_; }
-  [[nodiscard]] layout_registry& layouts() noexcept { return layouts_; }
-  [[nodiscard]] std::vector<resident_use>& resident() noexcept {
-    return collector_.history.resident;
-  }
+  [[nodiscard]] layout_set& layouts() noexcept { return layouts_; }
 
   /// Returns the policy's partition of `work`, which `key` identifies unless it has a name. It
   /// waits only for the first two timings of that work, which change the partition most.
@@ -132,7 +129,7 @@ private:
   device_set devices_;
   transfer_engine transfers_;
   timing_collector collector_;
-  layout_registry layouts_;
+  layout_set layouts_;
   progress_callback on_progress_;
   std::recursive_mutex mutex_; // An algorithm holds the lock across its steps.
   std::vector<device_info> infos_;
@@ -314,7 +311,7 @@ YOKE_INLINE run_result runtime::run(const job& j) {
   }
   if (record != nullptr) {
     record->add_call(now, j.work);
-    if (options.is_resident) collector_.history.note_resident(key, shares);
+    if (options.is_resident) layouts_.add_call(key, shares);
   }
   if (!options.teaches || must_synchronize(options.waits)) synchronize();
   const bool has_timings = log != nullptr && options.is_timed;

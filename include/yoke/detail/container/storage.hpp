@@ -78,20 +78,29 @@ public:
   storage(const storage&) = delete;
   storage& operator=(const storage&) = delete;
   ~storage() {
-    if (listed_) owner->layouts().remove(*listed_);
+    if (layout_) owner->layouts().remove(*layout_);
   }
 
-  /// Lets later vectors of this length take its partition.
-  void list() { listed_ = owner->layouts().add(&partition); }
+  /// Makes this a vector, which shares a layout with the others that line up with it.
+  void join_layout() { layout_ = owner->layouts().add(partition); }
+
+  /// Returns the layout of a vector. Use it only while holding the pool's lock.
+  [[nodiscard]] layout& shared_layout() const { return *layout_->shared; }
 
   void zero();
 
-  /// Takes the other's memory for the devices on which it has any, and `next` as its partition.
+  /// Prepares to take the place of `vector`, whose partition is to become `next`.
+  void join_layout(const storage& vector, const yoke::partition& next) {
+    layout_ = owner->layouts().add(next, vector.layout_);
+  }
+
+  /// Takes the other's layout, its memory on the devices where it has any, and the partition
+  /// `next`.
   void adopt(storage& other, yoke::partition next) noexcept;
 
 private:
   std::vector<buffer> blocks_;
-  std::optional<layout_registry::entry> listed_;
+  std::optional<layout_set::handle> layout_;
 };
 
 /// Where a new vector goes: with the oldest of its length, or else where the policy puts it.
@@ -209,6 +218,7 @@ YOKE_INLINE void storage::adopt(storage& other, yoke::partition next) noexcept {
     std::swap(blocks_[d], other.blocks_[d]);
     std::swap(data[d], other.data[d]);
   }
+  std::swap(layout_, other.layout_);
   partition = std::move(next);
 }
 

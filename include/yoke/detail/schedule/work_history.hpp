@@ -55,17 +55,10 @@ struct work_record {
   void add_timings(split_kind how, std::span<const share_timing> timings);
 };
 
-/// Work that ran where data lay, which is what rebalancing that data should serve.
-struct resident_use {
-  work_key key;
-  yoke::partition partition;
-  std::size_t calls = 0;
-};
-
 /// The records of the 256 kinds of work that a pool or a cluster has run most recently.
 struct work_history {
-  std::list<work_record> records;     ///< The most recently used is first.
-  std::vector<resident_use> resident; ///< The most recent is last.
+  std::list<work_record> records; ///< The most recently used is first.
+
   double collective_bytes = 0;
   std::size_t collectives = 0;
 
@@ -74,8 +67,6 @@ struct work_history {
 
   /// Returns the record of `key`, which it creates if need be, and makes it the most recent.
   work_record& touch(const work_key& key, std::size_t devices);
-
-  void note_resident(const work_key& key, const partition& cut);
 };
 
 } // namespace yoke::detail
@@ -138,17 +129,6 @@ YOKE_INLINE work_record& work_history::touch(const work_key& key, std::size_t de
     records.splice(records.begin(), records, found);
   }
   return records.front();
-}
-
-YOKE_INLINE void work_history::note_resident(const work_key& key, const partition& cut) {
-  auto use = std::ranges::find_if(
-      resident, [&](const resident_use& u) { return u.partition == cut && u.key == key; });
-  if (use == resident.end()) {
-    if (resident.size() == 256) resident.erase(resident.begin());
-    use = resident.insert(resident.end(), {key, cut});
-  }
-  ++use->calls;
-  std::rotate(use, use + 1, resident.end());
 }
 
 } // namespace yoke::detail
