@@ -11,6 +11,7 @@ set(plan_unit "")
 yoke_unit(plan_unit plan host plan/solver.cpp plan/learning.cpp plan/parsing.cpp)
 add_executable(plan_tests ${plan_unit})
 target_link_libraries(plan_tests PRIVATE yoke::plan test_main)
+target_compile_definitions(plan_tests PRIVATE YOKE_TEST_VERSION="${PROJECT_VERSION}")
 add_test(NAME plan COMMAND plan_tests)
 
 # Tests for every backend, in the groups that nvcc compiles together.

@@ -10,7 +10,6 @@
 
 #include <fstream>
 #include <iomanip>
-#include <memory>
 #include <ostream>
 
 inline constexpr const char* usage = R"(Trains a softmax classifier on unequal devices.
@@ -34,36 +33,36 @@ inline flags read_flags(int argc, char** argv) {
           {"--help"}};
 }
 
-template <class Policy>
-std::shared_ptr<yoke::pool_base> make_pool(const flags& given, Policy policy) {
-  const yoke::pool_options options{.devices = given.text("--devices"),
-                                   .memory_limit = given.bytes("--memory")};
-  const auto with = [&]<class Reducer>(Reducer) {
-    return std::make_shared<yoke::device_pool<Policy, Reducer>>(options, policy);
-  };
-  const std::string name = given.word("--reducer", "auto");
-  if (name == "auto") return with(yoke::auto_reducer{});
+inline yoke::any_reducer choose_reducer(const std::string& name) {
+  if (name == "auto") return yoke::auto_reducer{};
   if (name == "staged" || name == "host" || name == "host_staged")
-    return with(yoke::host_staged_reducer{});
-  if (name == "p2p") return with(yoke::p2p_reducer{});
+    return yoke::host_staged_reducer{};
+  if (name == "p2p") return yoke::p2p_reducer{};
 #ifdef TRAIN_WITH_NCCL
-  if (name == "nccl") return with(yoke::nccl_reducer{});
+  if (name == "nccl") return yoke::nccl_reducer{};
 #endif
   throw std::invalid_argument(
       "--reducer is \"" + name +
       "\", but must be auto, staged, p2p, or nccl in a GPU build that has NCCL.");
 }
 
-inline std::shared_ptr<yoke::pool_base> make_pool(const flags& given) {
-  const std::string name = given.word("--policy", "throughput");
-  if (name == "throughput") return make_pool(given, yoke::throughput_weighted{});
-  if (name == "equal") return make_pool(given, yoke::equal_split{});
-  if (name == "memory") return make_pool(given, yoke::memory_weighted{});
+inline yoke::any_policy choose_policy(const std::string& name) {
+  if (name == "throughput") return yoke::throughput_weighted{};
+  if (name == "equal") return yoke::equal_split{};
+  if (name == "memory") return yoke::memory_weighted{};
   if (name.find_first_of("0123456789") == std::string::npos)
     throw std::invalid_argument(
         "--policy is \"" + name +
         "\", but must be throughput, equal, memory, or weights such as 3,1.");
-  return make_pool(given, yoke::fixed_weights::parse(name));
+  return yoke::fixed_weights::parse(name);
+}
+
+inline yoke::device_pool<yoke::any_policy, yoke::any_reducer> make_pool(const flags& given) {
+  yoke::any_policy policy = choose_policy(given.word("--policy", "throughput"));
+  const yoke::pool_options options{.devices = given.text("--devices"),
+                                   .memory_limit = given.bytes("--memory")};
+  return yoke::device_pool(options, std::move(policy),
+                           choose_reducer(given.word("--reducer", "auto")));
 }
 
 inline void save(const std::vector<float>& weights, const std::string& path) {

@@ -9,8 +9,8 @@ int main(int argc, char** argv) try {
     std::cout << usage;
     return 0;
   }
-  const auto pool = make_pool(given);
-  train(*pool, *pool, given, std::cout);
+  auto pool = make_pool(given);
+  train(pool, pool, given, std::cout);
 } catch (const std::exception& problem) {
   std::cerr << "train: " << problem.what() << '\n';
   return 1;

@@ -1,6 +1,7 @@
 // Planning alone: policies, the solver and the errors. It needs only the standard library.
 #pragma once
 
+#include <yoke/plan/any_policy.hpp>
 #include <yoke/plan/conformance.hpp>
 #include <yoke/plan/equal_split.hpp>
 #include <yoke/plan/fixed_weights.hpp>

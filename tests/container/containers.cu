@@ -147,6 +147,35 @@ TEST_CASE("rebalance serves only the work that ran on the vectors' own layout") 
   }
 }
 
+TEST_CASE("a pool follows the costs of a policy that is chosen at run time") {
+  yoke::device_pool<yoke::any_policy> pool(options(2), known_speeds{{{0, 1}, {0, 3}}});
+  yoke::sharded_vector<int> x(pool, yoke::partition({50, 50}));
+  CHECK_FALSE(yoke::rebalance(pool, x)); // With weights it would move before any work.
+  pool.run(x.partition(), [](yoke::shard&) {});
+  CHECK(yoke::rebalance(pool, x));
+}
+
+TEST_CASE("no_init writes nothing, and a view of const copies can be read") {
+  yoke::device_pool pool(options(2));
+  const std::vector<int> v = dice(3).values(100);
+  {
+    const yoke::sharded_vector<int> earlier(pool, v);
+  } // Its blocks are cached and reused.
+  const yoke::sharded_vector<int> x(pool, v.size(), yoke::no_init),
+      y(pool, x.partition(), yoke::no_init);
+  CHECK(x.to_host() == v);
+  CHECK(y.partition() == x.partition());
+
+  yoke::replicated<int> g(pool, v.size(), yoke::no_init);
+  g.assign(v);
+  std::vector<cuda::std::span<const int>> copies(2);
+  pool.each_device([&](yoke::shard& s) { copies[s.device()] = g.on(s); });
+  const yoke::replicated_view view(pool, copies);
+  static_assert(std::is_same_v<decltype(view), const yoke::replicated_view<const int>>);
+  static_assert(std::is_same_v<decltype(view)::value_type, int>);
+  CHECK(view.to_host(1) == v);
+}
+
 TEST_CASE("rebalance by memory settles") {
   yoke::device_pool<yoke::memory_weighted> pool(options(2, mib));
   yoke::sharded_vector<int> x(pool, yoke::partition({50'000, 0}));

@@ -96,4 +96,9 @@ TEST_CASE("any text stays text in JSON") {
   CHECK(yoke::detail::json_string("\xff\xed\xa0\x80\xc3") == R"("\ufffd\ufffd\ufffd\ufffd\ufffd")");
 }
 
+TEST_CASE("the version macros give the version of the CMake project") {
+  CHECK(yoke::detail::text({YOKE_VERSION / 1000000, ".", YOKE_VERSION / 1000 % 1000, ".",
+                            YOKE_VERSION % 1000}) == YOKE_TEST_VERSION);
+}
+
 } // namespace test::parsing

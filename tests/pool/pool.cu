@@ -214,4 +214,39 @@ TEST_CASE("a name stays whole, and unnamed work is known by its label and type")
   CHECK(yoke::work_key::of<int>("run").types == yoke::detail::stable_hash(typeid(int*).name()));
 }
 
+TEST_CASE("a policy that is chosen at run time plans and learns as it would itself") {
+  yoke::device_pool<yoke::any_policy, yoke::any_reducer> pool(options(2));
+  const yoke::workload work{.items = 400, .name = "step"};
+  CHECK_FALSE(pool.policy().knows(pool.devices(), work));
+  pool.run(work, does_nothing{});
+  pool.wait();
+  CHECK(pool.policy().target<yoke::throughput_weighted>()->knows(pool.devices(), work));
+  CHECK(pool.policy().target<yoke::equal_split>() == nullptr);
+
+  pool.policy() = yoke::fixed_weights{{3, 1}};
+  CHECK(pool.run(work, does_nothing{}).counts() == counts{300, 100});
+  CHECK(yoke::plan(pool.policy(), pool.devices(), work).counts() == counts{300, 100});
+  const yoke::any_policy taken = std::move(pool.policy());
+  CHECK_ERROR(invalid_argument, "moved from", pool.plan(work));
+}
+
+struct counting_reducer : yoke::host_staged_reducer {
+  int* calls;
+  [[nodiscard]] bool take_over(const yoke::collective& /*call*/) const { return ++*calls == 1; }
+  void abort() const { ++*calls; }
+};
+
+TEST_CASE("a reducer that is chosen at run time keeps its routes and collectives") {
+  int calls = 0;
+  yoke::any_reducer plain, counting = counting_reducer{{}, &calls};
+  CHECK(plain.route_between({}, {}) == yoke::route::automatic);
+  CHECK_FALSE((plain.is_collective() || plain.take_over({})));
+  CHECK((counting.is_collective() && counting.take_over({})));
+  counting.abort();
+  CHECK(calls == 2);
+  yoke::device_pool pool(options(2), yoke::any_policy(), std::move(counting));
+  CHECK(pool.links().at(0).way == yoke::route::staged);
+  CHECK(calls == (yoke::detail::has_cpu ? 2 : 3)); // A pool of GPUs offers it a test.
+}
+
 } // namespace test::pools

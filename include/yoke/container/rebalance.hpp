@@ -76,11 +76,11 @@ public:
   }
 
   bool run() {
-    if (pool_.policy().has_times && uses_.empty()) return false;
+    if (pool_.policy().gives_costs && uses_.empty()) return false;
     if (!uses_.empty()) work_ = named(work_, uses_.back().key);
     partition best;
     try {
-      best = pool_.policy().has_times ? fastest() : as_if_new();
+      best = pool_.policy().gives_costs ? fastest() : as_if_new();
       if (best == now_) return false;
       std::vector<partition> next;
       for (const storage* v : vectors_)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/container/no_init.hpp>
 #include <yoke/container/sharded_view.hpp>
 #include <yoke/detail/container/storage.hpp>
 
@@ -36,13 +37,21 @@ class replicated {
 public:
   using value_type = T;
 
-  /// Zeroed.
-  replicated(const pool_base& pool, std::size_t n) : storage_(allocate(pool, n)) {
+  /// Makes copies of `n` elements whose bytes are zero.
+  replicated(const pool_base& pool, std::size_t n) : replicated(pool, n, no_init) {
     storage_->zero();
   }
 
+  /// Makes copies of `n` uninitialised elements.
+  replicated(const pool_base& pool, std::size_t n, no_init_t /*tag*/)
+      : storage_(std::make_unique<detail::storage>(detail::access::inside(pool),
+                                                   partition(std::vector(pool.size(), n)),
+                                                   sizeof(T), "a replicated buffer")) {}
+
+  /// Uploads `values` to every device. They may be changed or freed as soon as this returns.
   template <detail::host_range_of<T> R>
-  replicated(const pool_base& pool, const R& values) : storage_(allocate(pool, std::size(values))) {
+  replicated(const pool_base& pool, const R& values)
+      : replicated(pool, std::size(values), no_init) {
     assign(values);
   }
 
@@ -74,12 +83,6 @@ private:
 
   std::unique_ptr<detail::storage> storage_;
 
-  static std::unique_ptr<detail::storage> allocate(const pool_base& pool, std::size_t n) {
-    return std::make_unique<detail::storage>(detail::access::inside(pool),
-                                             partition(std::vector(pool.size(), n)), sizeof(T),
-                                             "a replicated buffer");
-  }
-
   [[nodiscard]] detail::storage& inside() const {
     if (!storage_) throw invalid_argument("this replicated was moved from.");
     return *storage_;
@@ -91,10 +94,11 @@ replicated(const pool_base&, const R&)
     -> replicated<std::remove_const_t<detail::pointee_t<const R>>>;
 
 /// Your own buffers of one length, one on each device, for collectives. It owns and copies nothing.
-template <detail::element T>
+template <class T>
+  requires detail::element<std::remove_const_t<T>>
 class replicated_view {
 public:
-  using value_type = T;
+  using value_type = std::remove_const_t<T>;
 
   template <detail::buffers_of<T> Buffers>
   replicated_view(const pool_base& pool, Buffers&& buffers)
@@ -107,8 +111,8 @@ public:
   [[nodiscard]] ::cuda::std::span<T> on(const shard& s) const {
     return detail::copy_on<T>(inside(), s);
   }
-  [[nodiscard]] std::vector<T> to_host(std::size_t device = 0) const {
-    return detail::copy_to_host<T>(inside(), device);
+  [[nodiscard]] std::vector<value_type> to_host(std::size_t device = 0) const {
+    return detail::copy_to_host<value_type>(inside(), device);
   }
 
 private:

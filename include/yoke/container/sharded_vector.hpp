@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/container/no_init.hpp>
 #include <yoke/container/sharded_view.hpp>
 #include <yoke/detail/container/storage.hpp>
 
@@ -11,38 +12,49 @@
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// One vector whose consecutive runs lie on the devices of a pool. It may outlive the pool.
+/// One vector that is divided into consecutive shards, one on each device of a pool. It may outlive
+/// the pool, and its data never moves by itself.
 ///
 /// With no partition given it takes that of the oldest live vector of its length, so that the two
-/// line up, or else the policy's. Its data never moves by itself.
+/// line up, or else the policy's. A given partition needs one count for each device.
+///
+/// The constructors do not wait for the devices. They throw capacity_error if a shard does not fit,
+/// and invalid_argument for a partition that suits neither the pool nor the values. Once a vector
+/// has been moved from, all of its functions but `size` throw invalid_argument.
 template <detail::element T>
 class sharded_vector {
 public:
   using value_type = T;
 
-  /// Zeroed.
-  sharded_vector(const pool_base& pool, std::size_t n) {
-    const auto lock = detail::runtime_of(pool).lock();
-    *this = sharded_vector(pool, detail::place_vector(detail::runtime_of(pool), n, sizeof(T)));
+  /// Makes `n` elements whose bytes are zero.
+  sharded_vector(const pool_base& pool, std::size_t n) : sharded_vector(pool, n, no_init) {
+    storage_->zero();
   }
-
-  /// Zeroed.
   sharded_vector(const pool_base& pool, yoke::partition where)
-      : sharded_vector(allocate(pool, std::move(where))) {
+      : sharded_vector(pool, std::move(where), no_init) {
     storage_->zero();
   }
 
-  template <detail::host_range_of<T> R>
-  sharded_vector(const pool_base& pool, const R& values) {
+  /// Makes `n` uninitialised elements.
+  sharded_vector(const pool_base& pool, std::size_t n, no_init_t /*tag*/) {
     const auto lock = detail::runtime_of(pool).lock();
-    *this = sharded_vector(
-        pool, values, detail::place_vector(detail::runtime_of(pool), std::size(values), sizeof(T)));
+    *this =
+        sharded_vector(pool, detail::place_vector(detail::runtime_of(pool), n, sizeof(T)), no_init);
   }
+  sharded_vector(const pool_base& pool, yoke::partition where, no_init_t /*tag*/)
+      : sharded_vector(std::make_unique<detail::storage>(
+            detail::access::inside(pool), std::move(where), sizeof(T), "a new vector")) {}
 
+  /// Uploads `values`, which may be changed or freed as soon as this returns.
+  template <detail::host_range_of<T> R>
+  sharded_vector(const pool_base& pool, const R& values)
+      : sharded_vector(pool, std::size(values), no_init) {
+    assign(values);
+  }
   template <detail::host_range_of<T> R>
   sharded_vector(const pool_base& pool, const R& values, yoke::partition where) {
     detail::shards::require_length(std::size(values), where.total());
-    *this = sharded_vector(allocate(pool, std::move(where)));
+    *this = sharded_vector(pool, std::move(where), no_init);
     assign(values);
   }
 
@@ -78,11 +90,6 @@ private:
   explicit sharded_vector(std::unique_ptr<detail::storage> filled) : storage_(std::move(filled)) {
     const auto lock = storage_->owner->lock();
     storage_->join_layout();
-  }
-
-  static std::unique_ptr<detail::storage> allocate(const pool_base& pool, yoke::partition where) {
-    return std::make_unique<detail::storage>(detail::access::inside(pool), std::move(where),
-                                             sizeof(T), "a new vector");
   }
 
   [[nodiscard]] detail::storage& inside() const {

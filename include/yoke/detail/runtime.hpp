@@ -8,6 +8,7 @@
 #include <yoke/detail/schedule/layout.hpp>
 #include <yoke/detail/schedule/timing_collector.hpp>
 #include <yoke/detail/transfer/transfer_engine.hpp>
+#include <yoke/plan/any_policy.hpp>
 #include <yoke/pool/progress.hpp>
 
 #include <algorithm>
@@ -43,8 +44,8 @@ struct device_properties {
 class runtime : public std::enable_shared_from_this<runtime> {
 public:
   /// Starts the devices.
-  runtime(const pool_options& options, std::shared_ptr<any_policy> policy, any_reducer reducer,
-          gpu_filter filter = {});
+  runtime(const pool_options& options, std::shared_ptr<any_policy> policy,
+          std::shared_ptr<any_reducer> reducer, gpu_filter filter = {});
   ~runtime();
 
   /// Keeps other threads out of the pool. A thread may lock it again while it holds the lock.
@@ -70,7 +71,7 @@ public:
   [[nodiscard]] bool has_progress_callback() const noexcept { return on_progress_ != nullptr; }
 
   /// Returns the policy as it is. `plan` and `wait` bring it up to date.
-  [[nodiscard]] any_policy& policy() const noexcept { return *policy_; }
+  [[nodiscard]] policy_interface& policy() const { return interface_of(*policy_); }
   [[nodiscard]] layout_set& layouts() noexcept { return layouts_; }
 
   /// Returns the policy's partition of `work`, which `key` identifies unless it has a name. It
@@ -165,7 +166,7 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 YOKE_INLINE runtime::runtime(const pool_options& options, std::shared_ptr<any_policy> policy,
-                             any_reducer reducer, gpu_filter filter)
+                             std::shared_ptr<any_reducer> reducer, gpu_filter filter)
     : policy_(std::move(policy)), devices_(device_set::start(options, std::move(filter))),
       transfers_(devices_, std::move(reducer)), collector_(devices_) {
   for (const std::size_t i : devices_.everyone())
@@ -205,7 +206,7 @@ YOKE_INLINE void runtime::synchronize() {
 
 YOKE_INLINE void runtime::wait() {
   synchronize();
-  collector_.learn(*policy_, infos());
+  collector_.learn(policy(), infos());
 }
 
 YOKE_INLINE void runtime::trim() {
@@ -263,12 +264,12 @@ YOKE_INLINE void runtime::poll() {
     for (const std::size_t i : devices_.everyone())
       collector_.read_ended(devices_[i]);
   });
-  collector_.learn(*policy_, infos());
+  collector_.learn(policy(), infos());
 }
 
 YOKE_INLINE partition runtime::plan(const workload& work, const work_key& key) {
   const work_key known_as = key_of(work, key);
-  if (const run_log* const oldest = collector_.oldest(); oldest != nullptr && policy_->learns) {
+  if (const run_log* const oldest = collector_.oldest(); oldest != nullptr && policy().learns) {
     const work_record* const record = history().find(known_as);
     if (size() > 1 && record != nullptr &&
         record->timed_calls < std::min<std::size_t>(record->calls, 2)) {
@@ -277,7 +278,7 @@ YOKE_INLINE partition runtime::plan(const workload& work, const work_key& key) {
       poll();
     }
   }
-  return policy_->plan(infos(), named(work, known_as));
+  return policy().plan(infos(), named(work, known_as));
 }
 
 YOKE_INLINE run_result runtime::run(const job& j) {
@@ -315,7 +316,7 @@ YOKE_INLINE run_result runtime::run(const job& j) {
   }
   if (!options.teaches || must_synchronize(options.waits)) synchronize();
   const bool has_timings = log != nullptr && options.is_timed;
-  run_result result{bodies.used(), collector_.learn(*policy_, now)};
+  run_result result{bodies.used(), collector_.learn(policy(), now)};
   if (!has_timings) result.timings.clear(); // They are those of an earlier call.
   return result;
 }
@@ -381,12 +382,12 @@ YOKE_INLINE void runtime::traced(const std::string& name, function_ref<void()> w
 YOKE_INLINE std::optional<chunk_scheduler> runtime::scheduler_for(const job& j,
                                                                   const workload& work) {
   const bool calibrates = j.options.may_calibrate && j.partition == nullptr && size() > 1 &&
-                          !policy_->knows(infos_, work);
+                          !policy().knows(infos_, work);
   const bool is_uneven = work.dynamic && (size() > 1 || infos_[0].display);
   if (!is_uneven && !calibrates) return {};
   const std::vector<device_cost> costs = j.partition != nullptr
                                              ? device_costs_of(*j.partition, infos_)
-                                             : policy_->device_costs(infos_, work);
+                                             : policy().device_costs(infos_, work);
   std::vector<chunk_scheduler::device_limits> limits;
   for (const std::size_t i : devices_.everyone()) {
     constexpr double display_piece_seconds = 0.1; // A display's watchdog ends a kernel at 2 s.

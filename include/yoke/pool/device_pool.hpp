@@ -21,9 +21,8 @@ public:
   device_pool() : device_pool(pool_options{}) {}
 
   explicit device_pool(pool_options options, Policy policy = {}, Reducer routes = {})
-      : pool_base(std::move(options),
-                  std::make_shared<detail::held_policy<Policy>>(std::move(policy)),
-                  detail::any_reducer::of(std::move(routes))) {}
+      : pool_base(std::move(options), any_policy(std::move(policy)),
+                  any_reducer(std::move(routes))) {}
 
   /// It has observed all work that has ended. Do not use it while another thread calls the pool.
   [[nodiscard]] Policy& policy() { return held(); }
@@ -31,7 +30,11 @@ public:
 
 private:
   [[nodiscard]] Policy& held() const {
-    return static_cast<detail::held_policy<Policy>&>(current_policy()).value;
+    if constexpr (std::is_same_v<Policy, any_policy>) {
+      return current_policy();
+    } else {
+      return static_cast<detail::held_policy<Policy>&>(interface_of(current_policy())).value;
+    }
   }
 };
 

@@ -93,8 +93,7 @@ public:
   void on_progress(progress_callback callback);
 
 protected:
-  pool_base(pool_options options, std::shared_ptr<detail::any_policy> policy,
-            detail::any_reducer reducer);
+  pool_base(pool_options options, any_policy policy, any_reducer reducer);
   pool_base(pool_base&&) noexcept = default;
   pool_base& operator=(pool_base&&) noexcept = default;
   ~pool_base() = default;
@@ -103,7 +102,7 @@ protected:
   [[nodiscard]] const std::shared_ptr<detail::runtime>& inside() const;
 
   /// The policy, once it has observed all work that has ended. It starts no device.
-  [[nodiscard]] detail::any_policy& current_policy() const;
+  [[nodiscard]] any_policy& current_policy() const;
 
 private:
   friend detail::access;
@@ -185,7 +184,7 @@ YOKE_INLINE pool_report pool_base::report() const {
     (link.way == route::direct ? r.bytes.direct : r.bytes.staged) += link.bytes;
   r.bytes.staged += transfers.links.pinned_slot_bytes;
   r.bytes.by_reducer = transfers.delegated_bytes;
-  detail::explain(r, runtime_->history(), runtime_->policy_->learns);
+  detail::explain(r, runtime_->history(), runtime_->policy().learns);
   return r;
 }
 
@@ -211,14 +210,18 @@ YOKE_INLINE void pool_base::on_progress(progress_callback callback) {
   runtime_->on_progress_ = std::move(callback);
 }
 
-YOKE_INLINE pool_base::pool_base(pool_options options, std::shared_ptr<detail::any_policy> policy,
-                                 detail::any_reducer reducer) {
+YOKE_INLINE pool_base::pool_base(pool_options options, any_policy given_policy,
+                                 any_reducer given_reducer) {
+  auto policy = std::make_shared<any_policy>(std::move(given_policy));
+  auto reducer = std::make_shared<any_reducer>(std::move(given_reducer));
   detail::validate_options(options);
   const auto should_defer = detail::deferred_start::is_wanted;
   if (should_defer != nullptr && detail::is_default_selection(options) && should_defer() &&
       !detail::candidate_gpus().empty()) {
-    deferred_ = std::make_unique<detail::deferred_start>(std::move(options), std::move(policy),
-                                                         std::move(reducer));
+    deferred_ = std::make_unique<detail::deferred_start>();
+    deferred_->options = std::move(options);
+    deferred_->policy = std::move(policy);
+    deferred_->reducer = std::move(reducer);
   } else {
     runtime_ = std::make_shared<detail::runtime>(options, std::move(policy), std::move(reducer));
   }
@@ -233,7 +236,7 @@ YOKE_INLINE const std::shared_ptr<detail::runtime>& pool_base::inside() const {
   return runtime_;
 }
 
-YOKE_INLINE detail::any_policy& pool_base::current_policy() const {
+YOKE_INLINE any_policy& pool_base::current_policy() const {
   if (!has_started()) return *deferred_->policy;
   const auto lock = inside()->lock();
   runtime_->poll();

@@ -5,6 +5,8 @@
 // has them. nvcc's device pass never needs them.
 #pragma once
 
+#include <yoke/version.hpp> // Every header includes this one, and so defines the version.
+
 #if defined(__CUDA_ARCH__) || (defined(YOKE_SEPARATE_COMPILATION) && !defined(YOKE_IMPLEMENTATION))
 #define YOKE_DEFINITIONS 0
 #else

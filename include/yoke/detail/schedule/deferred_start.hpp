@@ -1,9 +1,9 @@
 // Lets a cluster deal out a machine's GPUs before any rank has made a context on them.
 #pragma once
 
-#include <yoke/detail/schedule/policy_interface.hpp>
-#include <yoke/detail/transfer/transfer_engine.hpp>
 #include <yoke/device/options.hpp>
+#include <yoke/plan/any_policy.hpp>
+#include <yoke/transfer/any_reducer.hpp>
 
 #include <memory>
 #include <mutex>
@@ -19,11 +19,8 @@ struct deferred_start {
 
   pool_options options;
   std::shared_ptr<any_policy> policy;
-  any_reducer reducer;
+  std::shared_ptr<any_reducer> reducer;
   std::mutex mutex; ///< The first use may come from several threads at once.
-
-  deferred_start(pool_options given, std::shared_ptr<any_policy> splitter, any_reducer routes)
-      : options(std::move(given)), policy(std::move(splitter)), reducer(std::move(routes)) {}
 };
 
 } // namespace YOKE_ABI

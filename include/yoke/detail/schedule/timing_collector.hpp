@@ -2,7 +2,7 @@
 
 #include <yoke/detail/device/device_set.hpp>
 #include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/schedule/policy_interface.hpp>
+#include <yoke/detail/plan/policy_interface.hpp>
 #include <yoke/detail/schedule/timeline.hpp>
 #include <yoke/detail/schedule/work_history.hpp>
 
@@ -67,7 +67,7 @@ public:
 
   /// Passes the calls that have been read to the history, the trace and the policy, in order. Call
   /// it on the caller's thread. Returns the timings of the newest call, if it was among them.
-  std::vector<share_timing> learn(any_policy& policy, device_span infos);
+  std::vector<share_timing> learn(policy_interface& policy, device_span infos);
 
   /// Starts a timeline. The devices must be idle.
   void start_trace();
@@ -140,7 +140,7 @@ YOKE_INLINE void timing_collector::read_ended(const device& d) {
     }
 }
 
-YOKE_INLINE std::vector<share_timing> timing_collector::learn(any_policy& policy,
+YOKE_INLINE std::vector<share_timing> timing_collector::learn(policy_interface& policy,
                                                               device_span infos) {
   std::vector<share_timing> timings;
   while (!pending_.empty()) {

@@ -3,10 +3,10 @@
 #include <yoke/detail/device/device_set.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/transfer/watchdog.hpp>
+#include <yoke/transfer/any_reducer.hpp>
 #include <yoke/transfer/links.hpp>
 
 #include <algorithm>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -28,12 +28,10 @@ void write_staging(device& d, const std::vector<std::byte>& content);
 /// The route of every pair of devices, and the tests that decide it.
 class link_table {
 public:
-  using chooser = std::function<route(const device_info&, const device_info&)>;
-
   std::size_t pinned_slot_bytes =
       0; ///< Bytes of small reductions through the host, which have no pair.
 
-  link_table(device_set& devices, watchdog& deadlines, const chooser& choose);
+  link_table(device_set& devices, watchdog& deadlines, const any_reducer& routes);
 
   [[nodiscard]] const std::vector<link_info>& all() const noexcept { return links_; }
   [[nodiscard]] link_info& between(std::size_t a, std::size_t b);
@@ -108,14 +106,15 @@ YOKE_INLINE void write_staging(device& d, const std::vector<std::byte>& content)
   d.main.synchronize();
 }
 
-YOKE_INLINE link_table::link_table(device_set& devices, watchdog& deadlines, const chooser& choose)
+YOKE_INLINE link_table::link_table(device_set& devices, watchdog& deadlines,
+                                   const any_reducer& routes)
     : devices_(devices), deadlines_(deadlines) {
   const bool peers_allowed = read_switch();
   for (std::size_t b = 0; b < devices.size(); ++b)
     for (std::size_t a = 0; a < b; ++a) {
       link_info& link = links_.emplace_back(link_info{a, b, route::staged, "a CPU device"});
       if (!devices[a].is_gpu() || !devices[b].is_gpu()) continue;
-      link.way = choose(devices[a].info, devices[b].info);
+      link.way = routes.route_between(devices[a].info, devices[b].info);
       link.reason =
           link.way == route::staged ? "the reducer's choice" : "tested at the first transfer";
       if (peers_allowed || link.way == route::staged) continue;

@@ -16,25 +16,6 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// A reducer with its type erased. The functions share ownership of it.
-struct any_reducer {
-  link_table::chooser choose;
-  std::function<bool(const collective&)> take_over{};
-  std::function<void()> abort{};
-
-  template <reducer R>
-  static any_reducer of(R given) {
-    const auto r = std::make_shared<R>(std::move(given));
-    any_reducer erased{
-        [r](const device_info& a, const device_info& b) { return r->route_between(a, b); }};
-    if constexpr (collective_reducer<R>) {
-      erased.take_over = [r](const collective& call) { return r->take_over(call); };
-      erased.abort = [r] { r->abort(); };
-    }
-    return erased;
-  }
-};
-
 /// Everything that passes between a pool's devices. All of it is stream-ordered.
 class transfer_engine {
 public:
@@ -43,12 +24,12 @@ public:
   std::vector<std::string> notes;
   std::size_t delegated_bytes = 0; ///< Of the buffers whose collectives the reducer took over.
 
-  transfer_engine(device_set& devices, any_reducer given);
+  transfer_engine(device_set& devices, std::shared_ptr<any_reducer> given);
   transfer_engine(const transfer_engine&) = delete;
   transfer_engine& operator=(const transfer_engine&) = delete;
   ~transfer_engine() { close(); }
 
-  [[nodiscard]] const any_reducer& reducer() const { return reducer_; }
+  [[nodiscard]] const std::shared_ptr<any_reducer>& reducer() const { return reducer_; }
 
   /// Issues the exchange. What `meanwhile` puts in the main streams runs beside the transfers, and
   /// must not write their sources or touch their targets.
@@ -58,7 +39,8 @@ private:
   using user_kernels = std::vector<watchdog::user_kernel>;
 
   device_set& devices_;
-  any_reducer reducer_;
+  std::shared_ptr<any_reducer> reducer_;
+  bool offers_collectives_ = reducer_->is_collective();
 
   void close() noexcept;
 
@@ -107,12 +89,13 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE transfer_engine::transfer_engine(device_set& devices, any_reducer given)
-    : deadlines(devices), links(devices, deadlines, given.choose), devices_(devices),
+YOKE_INLINE transfer_engine::transfer_engine(device_set& devices,
+                                             std::shared_ptr<any_reducer> given)
+    : deadlines(devices), links(devices, deadlines, *given), devices_(devices),
       reducer_(std::move(given)) {
   try {
     if (links.has(route::direct)) devices.on_coordinator([&](device&) { links.prove_required(); });
-    if (reducer_.take_over) devices.on_coordinator([&](device&) { prove_reducer(); });
+    if (offers_collectives_) devices.on_coordinator([&](device&) { prove_reducer(); });
   } catch (...) {
     close();
     throw;
@@ -249,7 +232,7 @@ YOKE_INLINE bool transfer_engine::is_several_gpus() const {
 }
 
 YOKE_INLINE bool transfer_engine::offer(std::span<const flow> flows) {
-  if (!reducer_.take_over || !is_several_gpus()) return false;
+  if (!offers_collectives_ || !is_several_gpus()) return false;
   collective call{flows, {}, {}, devices_.options.deadline};
   for (const std::size_t i : devices_.everyone()) {
     call.ordinals.push_back(devices_[i].info.ordinal);
@@ -257,16 +240,16 @@ YOKE_INLINE bool transfer_engine::offer(std::span<const flow> flows) {
   }
   std::vector<event> starts = record_all();
   try {
-    if (!reducer_.take_over(call)) return false;
+    if (!reducer_->take_over(call)) return false;
   } catch (const device_error& problem) { // Some ranks may have started, and will never end.
-    reducer_.abort();
+    reducer_->abort();
     devices_.state.fail(problem);
   }
   deadlines.add(
       {std::move(starts), record_all(), allowed_time(flows),
        "The reducer's collective was aborted. With NCCL, restart with NCCL_P2P_DISABLE=1, or use "
        "yoke::host_staged_reducer.",
-       reducer_.abort});
+       [this] { reducer_->abort(); }});
   for (const flow& f : flows)
     delegated_bytes += f.count * f.element_bytes;
   return true;
@@ -278,7 +261,7 @@ YOKE_INLINE void transfer_engine::prove_reducer() {
   for (const std::size_t i : devices_.everyone())
     test.count = std::min(test.count, devices_[i].mem.staging_bytes());
   if (test.count == 0) {
-    reducer_.take_over = nullptr;
+    offers_collectives_ = false;
     notes.emplace_back("The budget leaves no room to test the reducer's collectives, so the pool "
                        "does its own.");
     return;
@@ -299,7 +282,7 @@ YOKE_INLINE void transfer_engine::prove_reducer() {
     is_right = read_staging(devices_[i], test.count) == expected && is_right;
   delegated_bytes = 0;
   if (is_right) return;
-  reducer_.take_over = nullptr;
+  offers_collectives_ = false;
   notes.emplace_back("The reducer's collectives lose data on this machine, so the pool does its "
                      "own. With NCCL, try NCCL_P2P_DISABLE=1.");
 }

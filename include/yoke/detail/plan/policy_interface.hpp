@@ -9,15 +9,16 @@
 
 namespace yoke::detail {
 
-/// A policy with its type erased, so that the pool's code is compiled once.
-class any_policy {
+/// What the pool asks of a policy. It hides the policy's type, so the pool's code is compiled once.
+class policy_interface {
 public:
-  const bool learns, has_times;
+  const bool learns;
+  const bool gives_costs; ///< Whether its device costs are in seconds, and not merely relative.
 
-  any_policy(bool observes, bool gives_costs) : learns(observes), has_times(gives_costs) {}
-  any_policy(const any_policy&) = delete;
-  any_policy& operator=(const any_policy&) = delete;
-  virtual ~any_policy() = default;
+  policy_interface(bool observes, bool costs) : learns(observes), gives_costs(costs) {}
+  policy_interface(const policy_interface&) = delete;
+  policy_interface& operator=(const policy_interface&) = delete;
+  virtual ~policy_interface() = default;
 
   [[nodiscard]] virtual partition plan(device_span devices, const workload& work) const = 0;
   [[nodiscard]] virtual std::vector<device_cost> device_costs(device_span devices,
@@ -28,12 +29,12 @@ public:
 };
 
 template <partition_policy Policy>
-class held_policy final : public any_policy {
+class held_policy final : public policy_interface {
 public:
   Policy value;
 
   explicit held_policy(Policy policy)
-      : any_policy(learning_policy<Policy>, has_costs<Policy> && !has_split<Policy>),
+      : policy_interface(learning_policy<Policy>, has_costs<Policy> && !has_split<Policy>),
         value(std::move(policy)) {}
 
   [[nodiscard]] partition plan(device_span devices, const workload& work) const override {

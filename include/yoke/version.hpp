@@ -1,0 +1,8 @@
+#pragma once
+
+#define YOKE_VERSION_MAJOR 0
+#define YOKE_VERSION_MINOR 2
+#define YOKE_VERSION_PATCH 0
+
+/// The version as one number for `#if`: 1.2.3 is 1002003.
+#define YOKE_VERSION (YOKE_VERSION_MAJOR * 1000000 + YOKE_VERSION_MINOR * 1000 + YOKE_VERSION_PATCH)
