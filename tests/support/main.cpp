@@ -1,2 +1,4 @@
-#define DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN
-#include <doctest/doctest.h>
+#define DOCTEST_CONFIG_IMPLEMENT
+#include "run_tests.hpp"
+
+int main(int argc, char** argv) { return test::run_tests(argc, argv); }
