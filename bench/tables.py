@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+Figures = dict[str, float]
+Results = dict[str, dict[str, Figures]]  # By benchmark, and then by machine.
+
 MOST_OVERRUN = 0.05  # Of a card's measured time.
 STANDARD_KEYS = {
     "name", "family_index", "per_family_instance_index", "run_name", "run_type", "repetitions",
@@ -16,9 +19,10 @@ KINDS = {"split/fp32": "FP32 kernel", "split/resident": "Resident sum",
          "split/streamed": "Streamed sum"}
 
 
-def read(folder):
+def read(folder: Path) -> tuple[Results, list[str]]:
     """Returns {benchmark: {machine: figures}}, and what was refused."""
-    results, refused = {}, []
+    results: Results = {}
+    refused: list[str] = []
     for path in sorted(folder.glob("*.json")):
         run = json.loads(path.read_text())
         machine = run["context"]["machine"].replace("~", "=")
@@ -36,14 +40,14 @@ def read(folder):
     return results, refused
 
 
-def print_table(name, rows):
+def print_table(name: str, rows: dict[str, Figures]) -> None:
     columns = list(next(iter(rows.values())))
     print(f"\n| {name} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
     for machine, figures in rows.items():
         print(f"| {machine} | {' | '.join(f'{figures[c]:.3f}' for c in columns)} |")
 
 
-def chart(results, machine):
+def chart(results: Results, machine: str) -> str:
     colours = ["#c9ced6", "#a3abb8", "#7c8798", "#1a7f5a"]
     parts = [
         '<svg xmlns="http://www.w3.org/2000/svg" width="720" height="290" font-family="sans-serif"'
@@ -58,17 +62,18 @@ def chart(results, machine):
                          f' height="{175 * value:.1f}" fill="{colours[r]}"/>'
                          f'<text x="{x + 20}" y="{227 - 175 * value:.1f}">{value:.2f}</text>')
     for r, label in enumerate(RULES.values()):
-        parts.append(f'<rect x="{130 + 130 * r}" y="266" width="12" height="12" fill="{colours[r]}"/>'
+        parts.append(f'<rect x="{130 + 130 * r}" y="266" width="12" height="12"'
+                     f' fill="{colours[r]}"/>'
                      f'<text x="{148 + 130 * r}" y="277" text-anchor="start">{label}</text>')
     return "\n".join(parts) + "\n</svg>\n"
 
 
-def main(folder):
+def main(folder: Path) -> None:
     results, refused = read(folder)
     for name, rows in results.items():
         print_table(name, rows)
     first = next(iter(results.get("split/fp32", {})), None)
-    if all(first in results.get(name, {}) for name in KINDS):
+    if first is not None and all(first in results.get(name, {}) for name in KINDS):
         (folder / "split.svg").write_text(chart(results, first))
         print(f"\nThe chart is {folder / 'split.svg'}")
     if refused:
