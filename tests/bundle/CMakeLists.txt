@@ -35,9 +35,11 @@ endforeach()
 file(STRINGS "${YOKE_CCCL_INCLUDE_DIR}/thrust/version.h" cccl REGEX "^#define THRUST_VERSION [0-9]+")
 string(REGEX MATCH "[0-9]+" cccl "${cccl}")
 list(JOIN portable " " portable_tests)
+list(JOIN portable_mixed " " mixed_tests)
 file(GENERATE OUTPUT manifest.sh CONTENT "# What tests/hardware needs to know of this build.
 declare -A programs=(${paths})
 portable_tests='${portable_tests}'
+mixed_tests='${mixed_tests}'
 native_architectures='${native}'
 cuda_version='${CUDAToolkit_VERSION}'
 cccl_version='${cccl}'
