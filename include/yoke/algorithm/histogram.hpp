@@ -23,7 +23,7 @@ struct count_sample {
 inline constexpr std::uint32_t histogram_threads = 256;
 
 /// Each block counts `tile` samples in shared memory, and adds its counts to the totals. CUB's
-/// histogram is not used: its first launch cannot be kept from starting early (see cccl.hpp).
+/// histogram does so only up to 256 bins, and would round the edges in its own way.
 template <class Bins>
 __global__ void __launch_bounds__(histogram_threads)
     histogram_kernel(Bins samples, std::uint32_t n, std::uint32_t tile, std::uint32_t bins,

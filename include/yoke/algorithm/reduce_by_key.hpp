@@ -69,7 +69,7 @@ void reduce_shard_by_key(chunk& c, const K* keys, Values values, K* run_keys, V*
   for (std::size_t i = 0; !c.d.is_gpu() && i < c.size; ++ends.runs) {
     run_keys[ends.runs] = keys[i];
     A sum = values[static_cast<std::ptrdiff_t>(i)];
-    while (++i < c.size && same(keys[i - 1], keys[i]))
+    for (++i; i < c.size && same(keys[i - 1], keys[i]); ++i)
       sum = op(sum, values[static_cast<std::ptrdiff_t>(i)]);
     sums[ends.runs] = sum;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <yoke/device/callable.hpp>
+#include <yoke/device/cccl.hpp>
 #include <yoke/device/cpu_for.hpp>
 #include <yoke/device/device.hpp>
 #include <yoke/device/kernel_images.hpp>

@@ -63,8 +63,9 @@ std::vector<std::size_t> solve_in(std::span<const lane> lanes, std::size_t grain
     late = limits::infinity();
     while (true) {
       const Real low = std::max(early, limits::min()), high = std::min(late, limits::max());
-      const Real middle =
-          high / 4 > low ? std::scalbn(Real{1}, (std::ilogb(low) + std::ilogb(high)) / 2) : low + (high - low) / 2;
+      const Real middle = high / 4 > low
+                              ? std::scalbn(Real{1}, (std::ilogb(low) + std::ilogb(high)) / 2)
+                              : low + (high - low) / 2;
       if (middle <= early || middle >= late) break;
       (enough_by(middle) ? late : early) = middle;
     }

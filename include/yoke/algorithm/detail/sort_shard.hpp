@@ -1,10 +1,10 @@
 // Sorts and merges what is on one device.
 #pragma once
 
-#include <yoke/algorithm/detail/cccl.hpp>
 #include <yoke/algorithm/detail/cpu_sort.hpp>
 #include <yoke/algorithm/detail/cub_call.hpp>
 #include <yoke/algorithm/detail/operators.hpp>
+#include <yoke/device/cccl.hpp>
 
 #include <thrust/merge.h>
 #if YOKE_GPU_KERNELS

@@ -1,8 +1,8 @@
 // Runs a body over ranges of any kind, streaming those that are on the host.
 #pragma once
 
-#include <yoke/algorithm/detail/cccl.hpp>
 #include <yoke/algorithm/detail/operand.hpp>
+#include <yoke/device/cccl.hpp>
 #include <yoke/plan/compilation.hpp>
 
 #include <algorithm>
