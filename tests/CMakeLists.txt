@@ -130,7 +130,5 @@ if(TARGET vrig)
     ${PROJECT_SOURCE_DIR}/include ${YOKE_CCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
   add_script_test(rig.selftest vrig/selftest/run)
   set_tests_properties(rig.selftest consumer.fetch misuse PROPERTIES COST 100) # The long go first.
-  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/bundle/CMakeLists.txt")
-    add_subdirectory(bundle)
-  endif()
+  add_subdirectory(bundle)
 endif()

@@ -1,6 +1,7 @@
 // Runs under mpirun, with any number of ranks. Each checks its own results.
 #define DOCTEST_CONFIG_IMPLEMENT
 #include "../support/pools.hpp"
+#include "../support/run_tests.hpp"
 
 #include <yoke/mpi.hpp>
 
@@ -205,7 +206,7 @@ TEST_CASE_FIXTURE(site<yoke::equal_split>, "a lost device is an error on every r
 int main(int argc, char** argv) {
   int threads = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &threads);
-  const int result = doctest::Context(argc, argv).run();
+  const int result = test::run_tests(argc, argv);
   MPI_Finalize();
   return result;
 }
