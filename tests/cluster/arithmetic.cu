@@ -1,4 +1,5 @@
-// Operators and number types over a cluster. It is part of the program of cluster.cu.
+// Operators and number types over a cluster. These cases are part of the program of cluster.cu.
+// They run first, by the name of the file, since its last case loses a card for good.
 #include "../support/pools.hpp"
 
 #include <yoke/mpi.hpp>
