@@ -1,7 +1,7 @@
 // Runs a body over ranges of any kind, streaming those that are on the host.
 #pragma once
 
-#include <yoke/algorithm/detail/cccl.hpp>
+#include <yoke/detail/device/cccl.hpp>
 #include <yoke/algorithm/detail/operand.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 

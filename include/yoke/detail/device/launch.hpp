@@ -2,6 +2,7 @@
 #pragma once
 
 #include <yoke/detail/device/callable.hpp>
+#include <yoke/detail/device/cccl.hpp>
 #include <yoke/detail/device/cpu_for.hpp>
 #include <yoke/detail/device/device.hpp>
 #include <yoke/detail/device/kernel_images.hpp>
