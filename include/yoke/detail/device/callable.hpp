@@ -107,9 +107,15 @@ inline constexpr bool is_standard =
 #ifdef __NVCC__
 template <class F>
 inline constexpr bool is_device_lambda = __nv_is_extended_device_lambda_closure_type(F);
+/// Whether host code cannot see what F returns.
+template <class F>
+inline constexpr bool hides_result_type =
+    is_device_lambda<F> && !__nv_is_extended_device_lambda_with_preserved_return_type(F);
 #else
 template <class F>
 inline constexpr bool is_device_lambda = false;
+template <class F>
+inline constexpr bool hides_result_type = false;
 #endif
 
 /// F can be called with those arguments, and gives an R. Host code cannot ask that of a
@@ -152,7 +158,11 @@ struct callable {
 #if YOKE_GPU_KERNELS
   template <class... Args>
   __device__ __forceinline__ R on_gpu(Args&&... args) const {
-    if constexpr (std::is_void_v<R>) {
+    if constexpr (is_device_lambda<F> && !std::is_invocable_v<F&, Args...>) {
+      static_assert(sizeof(F) == 0, "yoke: this lambda cannot take the algorithm's arguments. It "
+                                    "gets an element, or each member of a zip.");
+      return R();
+    } else if constexpr (std::is_void_v<R>) {
       static_cast<void>(f(static_cast<Args&&>(args)...));
     } else {
       return convert<R>(f(static_cast<Args&&>(args)...));

@@ -51,6 +51,8 @@ struct placed_indices {
   partition split;
   std::size_t first = 0;
   run_result* result = nullptr; ///< Whoever runs the indices stores the result here, if it is set.
+
+  [[nodiscard]] std::size_t size() const { return split.total(); }
 };
 
 } // namespace YOKE_ABI

@@ -1,0 +1,76 @@
+// The one interface behind which detail/cuda/ and detail/cpu/ do a device's part of an algorithm.
+//
+// Both folders define the same functions, whose first argument is `on_gpu` or `on_cpu`. Each works
+// on `n` items, at least one, and is ordered in the shard's stream. Results go to device memory.
+//
+//   transform_items(on, n, out, f, in...)                 out[i] = f(in[i]...).
+//   reduce_items(on, n, in, start, op, result)            `op` commutes.
+//   fold_items(on, n, in, op, result)                     `op` need only be associative.
+//   scan_items<Inclusive>(on, n, in, out, carry, op, dry_run)
+//   select_items(on, n, in, pred, out, kept)
+//   select_flagged(on, n, in, flags, out, kept)
+//   reduce_runs<Sum>(on, n, keys, values, equal, op, run_keys, sums, runs)
+//   count_bins(on, n, bin_of_item, bins, totals)          Adds to the totals.
+//   sum_items_exactly(on, n, in, result)
+//   sort_workspace_bytes(on, buffers, less), sort_items(on, buffers, workspace, bytes, less)
+#pragma once
+
+#include <yoke/detail/range/iterators.hpp>
+#include <yoke/range/chunk.hpp>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+struct on_gpu {
+  shard& s;
+};
+
+struct on_cpu {
+  shard& s;
+};
+
+/// Calls `f(on_gpu{s})` or `f(on_cpu{s})`. Only those that this program can have are compiled.
+template <class F>
+void on_backend([[maybe_unused]] shard& s, [[maybe_unused]] F f) {
+  static_assert(!has_gpu || YOKE_GPU_KERNELS || sizeof(F) == 0,
+                "yoke: this call launches kernels, so compile its file with nvcc, as a .cu file");
+#if YOKE_GPU_KERNELS
+  if (s.kind() == device_kind::gpu) return f(on_gpu{s});
+#endif
+#if YOKE_HAS_CPU
+  f(on_cpu{s});
+#endif
+}
+
+/// A value that may be absent, for device code. An operator need have no identity to start from.
+template <class T>
+struct seed {
+  T value;
+  bool is_present;
+  __host__ __device__ operator T() const { return value; }
+};
+
+/// A shard to be sorted, and a spare of its size. `current` says which one holds the elements.
+template <class K, class V>
+struct sort_buffers {
+  static constexpr bool has_values = !std::is_void_v<V>;
+  using value_type = std::conditional_t<has_values, V, char>;
+
+  std::array<K*, 2> keys{};
+  std::array<value_type*, 2> values{};
+  std::size_t count = 0, current = 0;
+
+  [[nodiscard]] static std::size_t aligned(std::size_t bytes) { return ceil_div(bytes, 256) * 256; }
+  [[nodiscard]] std::size_t spare_bytes() const {
+    return aligned(count * sizeof(K)) + (has_values ? aligned(count * sizeof(value_type)) : 0);
+  }
+
+  /// Puts the spare at the start of a workspace.
+  void use_spare(std::byte* workspace) {
+    keys[1] = reinterpret_cast<K*>(workspace);
+    values[1] = reinterpret_cast<value_type*>(workspace + aligned(count * sizeof(K)));
+  }
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail

@@ -1,0 +1,254 @@
+// The part of chunk_loop that does not depend on the types of its ranges.
+#pragma once
+
+#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/range/staging_ring.hpp>
+#include <yoke/pool/work_key.hpp>
+#include <yoke/range/pass_options.hpp>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+class chunk_runner {
+public:
+  /// It holds the pool's lock for as long as it lives.
+  chunk_runner(pool_base& pool, work_key key);
+
+  [[nodiscard]] std::size_t devices() const { return pool_.size(); }
+  [[nodiscard]] std::size_t size() const { return size_.value_or(0); }
+  [[nodiscard]] bool is_streamed() const { return job_.work.streamed; }
+
+  /// Sets the number of items, or checks it against that of an earlier range.
+  void add_size(std::size_t items);
+
+  /// Returns the operand's index.
+  std::size_t add(operand o);
+  void add(const workload& of_indices);
+  void add(const placed_indices& own);
+
+  const partition& fixed_partition();
+
+  void run(function_ref<void(chunk&)> body, const pass_options& options);
+
+private:
+  runtime& pool_;
+  std::unique_lock<std::recursive_mutex> lock_;
+  work_key key_;
+  std::optional<std::size_t> size_;
+  std::vector<operand> operands_;
+  std::vector<chunk_state> states_;
+  job job_;
+  partition planned_;
+  run_result* result_ = nullptr;
+  bool has_host_output_ = false;
+
+  void require_unstarted() const;
+
+  /// Checks the operands against each other and finds where the work runs, once.
+  void start();
+
+  void check_overlaps();
+
+  /// The work runs where the resident operands lie. Slices that are only read may lie elsewhere.
+  void follow_resident_data();
+
+  [[nodiscard]] std::size_t chunk_items(std::size_t device, const pass_options& options) const;
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+YOKE_INLINE chunk_runner::chunk_runner(pool_base& pool, work_key key)
+    : pool_(runtime_of(pool)), lock_(pool_.lock()), key_(std::move(key)) {}
+
+YOKE_INLINE void chunk_runner::require_unstarted() const {
+  if (!states_.empty())
+    throw invalid_argument("a range was added to a chunk_loop that had started. Add every range "
+                           "before run, collect or fixed_partition.");
+}
+
+YOKE_INLINE void chunk_runner::add_size(std::size_t items) {
+  require_unstarted();
+  require_one_length(key_.label, size_.value_or(items), items);
+  size_ = items;
+}
+
+YOKE_INLINE std::size_t chunk_runner::add(operand o) {
+  require_unstarted();
+  if (!o.is_on_host()) o.vector->require_pool(pool_);
+  job_.work.streamed = job_.work.streamed || o.is_on_host();
+  has_host_output_ = has_host_output_ || (o.is_on_host() && o.writes);
+  o.source = operands_.size();
+  return operands_.emplace_back(std::move(o)).source;
+}
+
+YOKE_INLINE void chunk_runner::add(const workload& of_indices) {
+  const workload& w = of_indices;
+  if (w.grain == 1 && w.bytes_per_item + w.fixed_bytes == 0 && !takes_pieces(w) && w.name.empty())
+    return; // Plain indices leave the workload of any others as it is.
+  const bool streamed = job_.work.streamed;
+  job_.work = w;
+  job_.work.streamed = streamed;
+}
+
+YOKE_INLINE void chunk_runner::add(const placed_indices& own) {
+  add(own.work);
+  job_.partition = &own.split;
+  job_.first = own.first;
+  job_.options.teaches = false;
+  result_ = own.result;
+}
+
+YOKE_INLINE void chunk_runner::start() {
+  if (!states_.empty()) return;
+  if (!size_)
+    throw invalid_argument(key_.label + " has no range with a size. Add one before it runs.");
+  job_.work.items = size();
+  for (operand& o : operands_) {
+    if (o.first > o.length || size() > o.length - o.first)
+      throw invalid_argument(text({key_.label, " would use ", size(), " elements from position ",
+                                   o.first, " of a range that has ", o.length, "."}));
+    if (o.is_on_host()) {
+      o.kind = pool_.host_kind(o.on_host(0), size() * o.element_bytes);
+    } else if (size() != o.length) {
+      o.slice = slice_of(*o.vector, o.first, size());
+    }
+  }
+  check_overlaps();
+  follow_resident_data();
+  // Where the input is decides what bounds the work, so each place has a cost model of its own.
+  const char* const place = is_streamed()              ? " (streamed)"
+                            : job_.options.is_resident ? ""
+                                                       : " (indices)";
+  job_.key = key_;
+  job_.key.label += place;
+  states_.resize(pool_.size());
+  for (chunk_state& state : states_)
+    state.operands.resize(operands_.size());
+}
+
+YOKE_INLINE void chunk_runner::check_overlaps() {
+  for (const operand& written : operands_)
+    for (const operand& other : operands_)
+      if (written.writes) check_overlap(key_.label, written.extent(size()), other.extent(size()));
+  for (operand& o : operands_) { // A host range that is named twice is streamed once.
+    const auto is_same = [&](const operand& earlier) {
+      return &earlier == &o ||
+             (o.is_on_host() && earlier.is_on_host() && earlier.on_host(0) == o.on_host(0) &&
+              earlier.element_bytes == o.element_bytes);
+    };
+    operand& source = *std::find_if(operands_.begin(), operands_.end(), is_same);
+    source.reads = source.reads || o.reads;
+    source.writes = source.writes || o.writes;
+    o.source = source.source;
+  }
+}
+
+YOKE_INLINE void chunk_runner::follow_resident_data() {
+  const auto priority = [](const operand& o) { return 2 * int{o.writes} + int{!o.slice}; };
+  const operand* leader = nullptr;
+  for (const operand& o : operands_)
+    if (!o.is_on_host() && (leader == nullptr || priority(o) > priority(*leader))) leader = &o;
+  if (leader == nullptr) return;
+  const partition& running = leader->resident().partition;
+  exchange copies;
+  for (operand& o : operands_) {
+    if (o.is_on_host() || o.resident().partition == running) continue;
+    const bool is_sliced = o.slice || leader->slice;
+    if (o.writes || !is_sliced)
+      require_lined_up(key_.label, o.resident().partition, running,
+                       is_sliced ? ", or make one const if it is only read" : "");
+    o.gather_halo(running, copies);
+  }
+  pool_.send(key_.label + ": halos", copies);
+  job_.partition = &running;
+  job_.options.is_resident = true;
+  job_.work.dynamic = job_.work.multi_pass = false;
+}
+
+YOKE_INLINE const partition& chunk_runner::fixed_partition() {
+  start();
+  job_.work.dynamic = job_.work.multi_pass = false;
+  if (job_.partition == nullptr) {
+    planned_ = pool_.plan(job_.work, job_.key);
+    job_.partition = &planned_;
+  }
+  return *job_.partition;
+}
+
+YOKE_INLINE std::size_t chunk_runner::chunk_items(std::size_t device,
+                                                  const pass_options& options) const {
+  if (!is_streamed() || size() == 0) return options.max_items;
+  if (pool_.properties(device).is_gpu)
+    return std::min(staging_ring::chunk_items(pool_, device, operands_, size() / devices()),
+                    options.max_items);
+  // A CPU reads the host's memory where it is, so it needs chunks only to report progress.
+  return pool_.has_progress_callback() ? std::min(size() / 64 + 1, options.max_items)
+                                       : options.max_items;
+}
+
+YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_options& options) {
+  if (options.max_items == 0)
+    throw invalid_argument("pass_options::max_items is 0. It must be at least 1.");
+  options.last_items == SIZE_MAX ? start() : static_cast<void>(fixed_partition());
+  struct device_pass {
+    std::size_t max_items = 0, chunks = 0;
+    staging_ring ring;
+  };
+  std::vector<device_pass> passes(devices());
+  for (std::size_t d = 0; d < passes.size(); ++d)
+    passes[d].max_items = chunk_items(d, options);
+
+  const bool reports = is_streamed() && !options.is_preparation;
+  const bool downloads = has_host_output_ && !options.is_preparation;
+  job_.options.may_calibrate = true;
+  job_.options.is_timed = !options.is_preparation;
+  job_.options.waits = options.waits || downloads;
+  job_.options.reports_progress = reports;
+  job_.body = [&](shard& piece) {
+    device& d = access::device_of(piece);
+    device_pass& pass = passes[d.index];
+    chunk_state& state = states_[d.index];
+    const bool streams = is_streamed() && d.is_gpu();
+    std::size_t at = piece.end() - std::min(piece.size(), options.last_items);
+    for (std::size_t end = 0; at < piece.end(); at = end) {
+      end = at + std::min(pass.max_items, piece.end() - at);
+      for (std::size_t i = 0; i < operands_.size(); ++i) {
+        const operand& o = operands_[i];
+        state.operands[i] =
+            o.is_on_host() ? o.on_host(at) : o.locate(*job_.partition, d.index, at, end);
+      }
+      placement place = access::place_of(piece);
+      place.begin = at;
+      place.size = end - at;
+      place.pass = pass.chunks++;
+      chunk c(d, place, state, end == piece.end());
+      if (streams) pass.ring.bring_in(d, operands_, at, c.size(), state.operands);
+      body(c);
+      if (streams) pass.ring.send_back(d, operands_, at, c.size(), state.operands, downloads);
+      if (reports && !pool_.advance(c.size())) return;
+    }
+  };
+  job_.finish = [&](device& d) {
+    if (downloads) d.main.wait_for(d.out.record());
+    if (!options.finish) return;
+    chunk last(d, {}, states_[d.index], true);
+    options.finish(last);
+  };
+  run_result result = pool_.run(job_);
+  if (result_ != nullptr) *result_ = std::move(result);
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif

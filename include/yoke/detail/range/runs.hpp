@@ -1,0 +1,28 @@
+#pragma once
+
+#include <yoke/detail/range/backends.hpp>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+template <class In, class Equal>
+struct starts_run {
+  In in;
+  seed<iter_value<In>> before;
+  Equal equal;
+  __host__ __device__ bool operator()(std::size_t i) const {
+    using T = iter_value<In>;
+    const T value = item(in, i);
+    if (i > 0) return !equal(static_cast<T>(item(in, i - 1)), value);
+    return !before.is_present || !equal(before.value, value);
+  }
+};
+
+/// Reads whether each element starts a run of equal ones. `before` is the element ahead of them.
+template <class In, class Equal>
+auto run_starts(In in, seed<iter_value<In>> before, Equal equal) {
+  return tabulated<bool>(starts_run<In, Equal>{in, before, equal});
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail

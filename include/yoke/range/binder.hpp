@@ -1,0 +1,118 @@
+// The range protocol: how a range tells a chunk loop what it is made of.
+#pragma once
+
+#include <yoke/container/indices.hpp>
+#include <yoke/detail/range/chunk_runner.hpp>
+#include <yoke/detail/range/iterators.hpp>
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+template <class T>
+struct stored_cursor {
+  std::size_t operand;
+  T* operator()(const chunk& c) const { return reinterpret_cast<T*>(c.state_.operands[operand]); }
+};
+
+struct index_cursor {
+  std::size_t first;
+  counting_iterator<> operator()(const chunk& c) const {
+    return counting_iterator<>(first + c.begin());
+  }
+};
+
+/// The elements of a container or a view that has `on(shard)`, const if they cannot be written.
+template <class R>
+using shard_element_t =
+    typename decltype(std::declval<R&>().on(std::declval<shard&>()))::element_type;
+
+/// A sharded_vector or a sharded_view.
+template <class R>
+concept sharded_container = requires(R& r) {
+  r.partition();
+  typename shard_element_t<R>;
+};
+
+template <class R>
+concept numbered = std::is_same_v<std::remove_cvref_t<R>, indices> ||
+                   std::is_same_v<std::remove_cvref_t<R>, placed_indices>;
+
+template <class R, class Binder>
+concept binds_itself = requires(R& r, const Binder& b) { r.bind(b); };
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+namespace yoke {
+inline namespace YOKE_ABI {
+
+class chunk_loop;
+
+/// What a loop does with a range. A host range is uploaded unless it is only written, and is
+/// downloaded unless it is only read.
+enum class intent : std::uint8_t { read, write, update };
+
+/// Connects ranges to a chunk_loop.
+///
+/// To make a range of your own, give it `size()` and `auto bind(auto binder) const`. That passes
+/// the ranges that it is made of to `binder.bind`, and returns a cursor: a function that takes a
+/// `const chunk&` and returns a random-access iterator to the chunk's first element, for use on
+/// its device. Bind `yoke::indices` to learn positions.
+template <intent Intent>
+class binder {
+public:
+  /// Adds a range to the loop, and returns its cursor. The range must outlive the loop. Throws
+  /// invalid_argument if it belongs to another pool.
+  template <class R, class Range = std::remove_reference_t<R>>
+    requires detail::binds_itself<Range, binder> || detail::numbered<Range> ||
+             detail::host_range<Range> || detail::sharded_container<Range>
+  [[nodiscard]] auto bind(R&& range) const {
+    if constexpr (detail::binds_itself<Range, binder>) {
+      return range.bind(*this);
+    } else if constexpr (std::is_same_v<const Range, const indices>) {
+      runner_->add(range.work());
+      return detail::index_cursor{first_};
+    } else if constexpr (detail::numbered<Range>) {
+      runner_->add(range);
+      return detail::index_cursor{first_};
+    } else if constexpr (detail::host_range<Range>) {
+      const auto* const data = reinterpret_cast<const std::byte*>(std::data(range));
+      return add<detail::pointee_t<Range>>(nullptr, const_cast<std::byte*>(data), std::size(range));
+    } else {
+      return add<detail::shard_element_t<Range>>(&detail::access::inside(range), nullptr,
+                                                 range.size());
+    }
+  }
+
+  /// A binder for ranges that this one only reads, whatever is done with it.
+  [[nodiscard]] binder<intent::read> reading() const { return {runner_, first_}; }
+
+  /// A binder for ranges whose element `i + offset` belongs to this one's element `i`.
+  [[nodiscard]] binder shifted(std::size_t offset) const { return {runner_, first_ + offset}; }
+
+private:
+  friend chunk_loop;
+  template <intent>
+  friend class binder;
+
+  detail::chunk_runner* runner_;
+  std::size_t first_;
+
+  binder(detail::chunk_runner* runner, std::size_t first) : runner_(runner), first_(first) {}
+
+  template <class Element>
+  auto add(const detail::shards* vector, std::byte* host, std::size_t length) const {
+    using T = std::conditional_t<Intent == intent::read, const Element, Element>;
+    constexpr bool writes = !std::is_const_v<T>, reads = Intent != intent::write || !writes;
+    return detail::stored_cursor<T>{
+        runner_->add(detail::operand{vector, host, sizeof(T), length, first_, reads, writes})};
+  }
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke

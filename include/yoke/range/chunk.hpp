@@ -1,0 +1,73 @@
+#pragma once
+
+#include <yoke/detail/range/shard_operations.hpp>
+
+#include <cstddef>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+class chunk_runner;
+template <class T>
+struct stored_cursor;
+
+/// What a chunk loop keeps on one device from one chunk to the next.
+struct chunk_state {
+  std::vector<std::byte*> operands; ///< Where the current chunk of each operand starts.
+  buffer carry;
+  std::size_t carry_bytes = 0;
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+namespace yoke {
+inline namespace YOKE_ABI {
+
+/// Consecutive items that are on one device now, as the body of a chunk_loop sees them.
+///
+/// It is a shard, so it has a stream, scratch memory and Thrust policies. `pass()` counts this
+/// device's chunks from 0. It lives until the body returns.
+class chunk : public shard {
+public:
+  /// Whether this device's share ends here. If the split is not fixed, more pieces may follow.
+  [[nodiscard]] bool is_last() const noexcept { return is_last_; }
+
+  /// Uninitialised device memory that all of this device's chunks share, for as long as the loop
+  /// lives. Throws capacity_error if it does not fit, and invalid_argument if an earlier call on
+  /// this device asked for less.
+  template <detail::element T>
+  [[nodiscard]] T* carry(std::size_t n = 1) {
+    const std::size_t bytes = detail::saturating_product(n, sizeof(T));
+    if (std::size_t slack = 0; !state_.carry) {
+      state_.carry = detail::access::device_of(*this).mem.scratch(bytes, slack);
+      state_.carry_bytes = bytes;
+    }
+    if (bytes > state_.carry_bytes)
+      throw invalid_argument("chunk::carry was asked for more than on its first call. A device has "
+                             "one carry, so ask for the whole of it every time.");
+    return reinterpret_cast<T*>(state_.carry.get());
+  }
+
+  /// Copies from this device to the host, after the stream work so far. It does not wait: the
+  /// values have arrived when `chunk_loop::run` returns.
+  template <detail::element T>
+  void download(T* host, const T* on_device, std::size_t n = 1) {
+    detail::download(*this, host, on_device, n);
+  }
+
+private:
+  friend detail::chunk_runner;
+  template <class T>
+  friend struct detail::stored_cursor;
+
+  detail::chunk_state& state_;
+  bool is_last_;
+
+  chunk(detail::device& d, const detail::placement& place, detail::chunk_state& state, bool is_last)
+      : shard(d, place), state_(state), is_last_(is_last) {}
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <yoke/range/concepts.hpp>
+
+#include <algorithm>
+#include <concepts>
+#include <deque>
+#include <vector>
+
+namespace yoke {
+inline namespace YOKE_ABI {
+
+/// The result for the chunk that starts at item `begin`.
+template <class T>
+struct chunk_result {
+  std::size_t begin;
+  T value;
+};
+
+/// Runs a body over any ranges of one length, a chunk at a time, on all devices at once.
+///
+/// Resident ranges decide where the work runs. Otherwise the pool's policy does, and work that is
+/// new to it balances itself. Host ranges are streamed. yoke's own algorithms are written on this.
+///
+/// Add every range first, and then make one or more passes. The loop holds the pool's lock, so
+/// other threads wait while it lives, and its ranges must outlive it.
+class chunk_loop {
+public:
+  /// `key` names the work in the report, and work with one key shares one cost model.
+  chunk_loop(pool_base& pool, work_key key) : runner_(pool, std::move(key)) {}
+
+  /// Each of these adds a range and returns its cursor: `cursor(c)` is an iterator to the first
+  /// element of chunk `c`. They throw invalid_argument if the range's length is not that of the
+  /// others, or if it belongs to another pool.
+  template <detail::readable R>
+  [[nodiscard]] auto reads(const R& range) {
+    return add<intent::read>(range);
+  }
+  /// The body must write every element, and a host range is not uploaded.
+  template <output_range R>
+  [[nodiscard]] auto writes(R&& range) {
+    return add<intent::write>(range);
+  }
+  /// The body may read any element, and write those that are not const.
+  template <detail::readable R>
+  [[nodiscard]] auto updates(R&& range) {
+    return add<intent::update>(range);
+  }
+
+  /// The number of items.
+  [[nodiscard]] std::size_t size() const { return runner_.size(); }
+
+  /// Whether any of the ranges is on the host.
+  [[nodiscard]] bool is_streamed() const { return runner_.is_streamed(); }
+
+  /// Fixes the split and returns it. From then on each device has one run of items, the same in
+  /// every pass, and sees its chunks in order. It throws what `run` throws.
+  const partition& fixed_partition() { return runner_.fixed_partition(); }
+
+  /// Calls `body(chunk&)` for each chunk, on its device's thread. It returns when the bodies have,
+  /// and their stream work may be pending unless `options` says that it waits.
+  ///
+  /// Throws invalid_argument if resident ranges do not line up, or if a written range overlaps
+  /// another without being exactly the same. Throws capacity_error if a device has no room for
+  /// staging. An exception from a body is rethrown as by pool_base::run.
+  template <std::invocable<chunk&> Body>
+  void run(Body body, const pass_options& options = {}) {
+    runner_.run([&](chunk& c) { body(c); }, options);
+  }
+
+  /// As `run`, but calls `body(chunk&, T* result)`, whose stream work writes one value to the
+  /// device memory at `result`. It waits, and returns those values in the order of the items.
+  template <detail::element T, std::invocable<chunk&, T*> Body>
+  [[nodiscard]] std::vector<chunk_result<T>> collect(Body body, pass_options options = {}) {
+    std::vector<std::deque<chunk_result<T>>> by_device(runner_.devices()); // Values must not move.
+    options.waits = true;
+    run(
+        [&](chunk& c) {
+          T* const result = c.scratch<T>(1).data();
+          body(c, result);
+          c.download(&by_device[c.device()].emplace_back(chunk_result<T>{c.begin(), T{}}).value,
+                     result);
+        },
+        options);
+    std::vector<chunk_result<T>> all;
+    for (const auto& some : by_device)
+      all.insert(all.end(), some.begin(), some.end());
+    std::sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+    return all;
+  }
+
+private:
+  detail::chunk_runner runner_;
+
+  template <intent Intent, class R>
+  auto add(R& range) {
+    if constexpr (detail::sized<R>) runner_.add_size(std::size(range));
+    return binder<Intent>(&runner_, 0).bind(range);
+  }
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke
