@@ -1,0 +1,32 @@
+#pragma once
+
+#include <yoke/detail/range/backends.hpp>
+
+#include <algorithm>
+#include <cstddef>
+
+#if YOKE_GPU_KERNELS
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+inline void check_cub(on_gpu on, cudaError_t code) { check_cub(access::device_of(on.s), code); }
+
+/// The temporary storage that `call(storage, bytes)` asks for on this device.
+template <class Call>
+std::size_t cub_bytes(on_gpu on, Call call) {
+  std::size_t bytes = 0;
+  check_cub(on, call(nullptr, bytes));
+  return std::max<std::size_t>(bytes, 1);
+}
+
+/// Runs `call(storage, bytes)` with scratch memory. A dry run only proves that there is enough.
+template <class Call>
+void cub_call(on_gpu on, Call call, bool dry_run = false) {
+  std::size_t bytes = cub_bytes(on, call);
+  void* const storage = on.s.scratch<std::byte>(bytes).data();
+  if (!dry_run) check_cub(on, call(storage, bytes));
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif

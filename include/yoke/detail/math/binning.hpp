@@ -1,0 +1,120 @@
+// Finds a sample's bin exactly, so that every backend agrees at the edges.
+#pragma once
+
+#include <yoke/detail/device/numbers.hpp>
+#include <yoke/detail/plan/floating.hpp>
+#include <yoke/detail/plan/text.hpp>
+#include <yoke/plan/error.hpp>
+
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <utility>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+template <class T>
+concept sample_type = std::is_arithmetic_v<T> || is_half<T>;
+
+inline constexpr std::uint32_t most_bins = 1U << 24, no_bin = ~0U;
+
+/// Bins integers between integer bounds.
+template <class T>
+struct integer_bins {
+  T first, last; ///< The least and the greatest sample that count.
+  std::uint64_t lower, range;
+  double scale;
+  std::uint32_t bins;
+
+  __host__ __device__ std::uint32_t operator()(T sample) const {
+    if (sample < first || sample > last) return no_bin;
+    const std::uint64_t offset = static_cast<std::uint64_t>(sample) - lower;
+    // The guess is off by one at most. The remainder is exact, though both products wrap.
+    const auto guess = static_cast<std::uint32_t>(static_cast<double>(offset) * scale);
+    const auto rest = static_cast<std::int64_t>(offset * bins - range * guess);
+    return rest < 0 ? guess - 1 : guess + (static_cast<std::uint64_t>(rest) >= range);
+  }
+};
+
+/// Bins samples of which the type or a bound is floating-point. `Real` is float or double. It gives
+/// a quick guess, and only a sample that is near an edge pays for exact arithmetic in double.
+template <class Real>
+struct real_bins {
+  double lower, upper, scale;
+  Real quick_lower, quick_scale, tolerance, quick_bins;
+  std::uint32_t bins;
+
+  template <class T>
+  __host__ __device__ std::uint32_t operator()(T sample) const {
+    const auto x = convert<Real>(sample);
+    if (is_nan(x)) return no_bin;
+    const Real place = (x - quick_lower) * quick_scale;
+    if (place < -tolerance || place > quick_bins + tolerance) return no_bin;
+    if (std::fabs(place - std::rint(place)) > tolerance) return static_cast<std::uint32_t>(place);
+    return exactly(x);
+  }
+
+  [[nodiscard]] __host__ __device__ std::uint32_t exactly(double x) const {
+    if (x < lower || x >= upper) return no_bin;
+    const double offset = x - lower, range = upper - lower, nearest = std::rint(offset * scale);
+    // Compares offset * bins with range * nearest, and then their rounding errors. The power of
+    // two keeps the products finite.
+    const double count = 0x1p-25 * bins, edge = 0x1p-25 * nearest;
+    const double left = offset * count, right = range * edge;
+    const bool is_below = left != right
+                              ? left < right
+                              : std::fma(offset, count, -left) < std::fma(range, edge, -right);
+    const std::uint32_t bin = static_cast<std::uint32_t>(nearest) - is_below;
+    return bin < bins ? bin : bins - 1;
+  }
+};
+
+/// Any integer, bool and the character types too, in a type that std::cmp_less takes.
+template <class T>
+auto as_wide_integer(T value) {
+  return static_cast<std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>>(value);
+}
+
+/// The functor that gives a T's bin, or `no_bin`. Throws invalid_argument for bad bins or bounds.
+template <class T, class Lower, class Upper>
+auto make_bins(std::size_t bins, Lower lower, Upper upper) {
+  const auto from = convert<double>(lower), to = convert<double>(upper);
+  const auto require = [&](bool is_valid) {
+    if (!is_valid || bins == 0 || bins > most_bins)
+      throw invalid_argument(
+          text({"histogram_even was given ", bins, " bins from ", from, " to ", to,
+                ". It needs 1 to 2^24 bins, and lower below upper by a finite "
+                "amount: for integers, at most 2^62."}));
+  };
+  const auto count = static_cast<std::uint32_t>(bins);
+  if constexpr (std::is_integral_v<T> && std::is_integral_v<Lower> && std::is_integral_v<Upper>) {
+    const auto low = as_wide_integer(lower);
+    const auto high = as_wide_integer(upper);
+    require(std::cmp_less(low, high) && to - from <= 0x1p62);
+    constexpr T least = std::numeric_limits<T>::min(), most = std::numeric_limits<T>::max();
+    const std::uint64_t range = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
+    integer_bins<T> made{
+        most, least, static_cast<std::uint64_t>(low), range, count / static_cast<double>(range),
+        count};
+    if (std::cmp_less(as_wide_integer(most), low) || !std::cmp_less(as_wide_integer(least), high))
+      return made; // No T lies between the bounds.
+    made.first = std::cmp_less(low, as_wide_integer(least)) ? least : static_cast<T>(low);
+    made.last = std::cmp_less(as_wide_integer(most), high) ? most : static_cast<T>(high - 1);
+    return made;
+  } else {
+    using real = std::conditional_t<std::is_same_v<widened_t<T>, float>, float, double>;
+    require(is_finite(from) && is_finite(to) && is_within(to - from, 1e-290, 1.7e308));
+    const double scale = count / (to - from);
+    real_bins<real> made{from, to, scale, 0, 0, 1, static_cast<real>(count), count};
+    if (std::abs(from) > 1e30 || !is_within(scale, 1e-30, 1e30)) return made; // It never guesses.
+    made.quick_lower = static_cast<real>(from);
+    made.quick_scale = static_cast<real>(scale);
+    made.tolerance = static_cast<real>(4.0 * std::numeric_limits<real>::epsilon() * count +
+                                       2 * std::abs(from - made.quick_lower) * scale);
+    return made;
+  }
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
