@@ -17,6 +17,7 @@
 #include <yoke/algorithm/reduce_scatter.hpp>
 #include <yoke/algorithm/reproducible_sum.hpp>
 #include <yoke/algorithm/scan.hpp>
+#include <yoke/algorithm/scan_by_key.hpp>
 #include <yoke/algorithm/sort.hpp>
 #include <yoke/algorithm/stencil.hpp>
 #include <yoke/algorithm/tabulate.hpp>
@@ -31,3 +32,5 @@
 #include <yoke/container/sharded_view.hpp>
 #include <yoke/plan.hpp>
 #include <yoke/pool/device_pool.hpp>
+#include <yoke/range/chunk_loop.hpp>
+#include <yoke/views.hpp>

@@ -1,7 +1,5 @@
 #include "../support/pools.hpp"
 
-#include <ranges>
-
 namespace test::scan {
 
 void check_scans(yoke::pool_base& pool, const std::vector<affine>& f, const yoke::partition* cut) {
@@ -87,23 +85,6 @@ TEST_CASE("compactions keep order across borders") {
     }
   });
 }
-
-#if !YOKE_HAS_CPU
-TEST_CASE("a selection in several parts keeps its order") {
-  yoke::device_pool pool(options(1));
-  const std::vector<int> v = dice(6).values(1000);
-  std::vector<int> odd;
-  std::ranges::copy_if(v, std::back_inserter(odd), is_odd{});
-  yoke::sharded_vector<int> x(pool, v), y(pool, v.size());
-  std::size_t kept = 0;
-  pool.run(x.partition(), [&](yoke::shard& s) {
-    yoke::detail::chunk c{s, yoke::detail::access::device_of(s), 0, s.size(), true, {}};
-    kept = yoke::detail::copy_chunk_if(c, std::as_const(x).on(s).data(),
-                                       yoke::detail::returning<bool>(is_odd{}), y.on(s).data(), 97);
-  });
-  CHECK(std::ranges::equal(y.to_host() | std::views::take(kept), odd));
-}
-#endif
 
 TEST_CASE("copy_if counts first when memory is short, and others say what they need") {
   yoke::device_pool pool(options(2, mib));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/algorithm/detail/collective.hpp>
+#include <yoke/detail/algorithm/collective.hpp>
 
 #include <tuple>
 
@@ -23,7 +23,7 @@ void all_reduce_each(pool_base& pool, Op op, const partition* used, Buffers&... 
     call.add_reduction<T>(g, 0, g.partition.counts()[0], collective_call::every_copy(g), op);
     seen.push_back(&g);
   };
-  (add(call.written("all_reduce", buffers), std::type_identity<copy_value_t<Buffers>>{}), ...);
+  (add(call.writable("all_reduce", buffers), std::type_identity<copy_value_t<Buffers>>{}), ...);
   call.run("all_reduce");
 }
 
@@ -33,20 +33,25 @@ void all_reduce_each(pool_base& pool, Op op, const partition* used, Buffers&... 
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// Combines the copies element by element, and leaves the same bits in each. Stream-ordered.
-/// `op` need only be associative: the devices are combined in the pool's order.
+/// Combines the copies of `g` element by element, and leaves the same bits in each. `op` need only
+/// be associative, because the devices are combined in the pool's order.
+///
+/// It does not wait. Throws invalid_argument if `g` belongs to another pool or its copies overlap,
+/// and capacity_error if a device has no room for staging.
 template <detail::writable_copies G, detail::combines<G> Op>
 void all_reduce(pool_base& pool, G&& g, Op op) {
   detail::all_reduce_each(pool, op, nullptr, g);
 }
 
-/// Reads only the devices that had items in `used`, and writes all.
+/// Reads only the devices that had items in `used`, and writes all of them. If none had any, the
+/// result is the identity of a standard operator, and any other operator throws invalid_argument.
 template <detail::writable_copies G, detail::combines<G> Op>
 void all_reduce(pool_base& pool, G&& g, Op op, const partition& used) {
   detail::all_reduce_each(pool, op, &used, g);
 }
 
-/// Several buffers in one call: `all_reduce(pool, std::tie(g, loss), op)`.
+/// Reduces several buffers in one call: `all_reduce(pool, std::tie(g, loss), op)`. Throws
+/// invalid_argument if two of them overlap.
 template <detail::writable_copies... Gs, class Op>
   requires(detail::combines<Op, Gs> && ...)
 void all_reduce(pool_base& pool, std::tuple<Gs&...> buffers, Op op) {
@@ -58,6 +63,9 @@ template <detail::writable_copies... Gs, class Op>
 void all_reduce(pool_base& pool, std::tuple<Gs&...> buffers, Op op, const partition& used) {
   std::apply([&](Gs&... g) { detail::all_reduce_each(pool, op, &used, g...); }, buffers);
 }
+
+YOKE_ACCEPTS(all_reduce, "(pool, writable replicated or std::tie of several, op, used), where op "
+                         "combines two elements.");
 
 } // namespace YOKE_ABI
 } // namespace yoke

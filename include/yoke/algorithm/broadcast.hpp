@@ -1,20 +1,25 @@
 #pragma once
 
-#include <yoke/algorithm/detail/collective.hpp>
+#include <yoke/detail/algorithm/collective.hpp>
 
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// Overwrites every copy with that of device `root`. Stream-ordered.
+/// Overwrites every copy with that of device `root`.
+///
+/// It does not wait. Throws invalid_argument if there is no such device, and capacity_error if a
+/// device has no room for staging.
 template <detail::writable_copies G>
 void broadcast(pool_base& pool, G&& g, std::size_t root = 0) {
   detail::collective_call call(pool);
-  const detail::shards& data = call.written("broadcast", g);
+  const detail::shards& data = call.writable("broadcast", g);
   detail::require_device(root, pool.size());
   call.add_copy({root, data.at(root)}, detail::collective_call::every_copy(data),
                 g.size() * data.element_bytes);
   call.run("broadcast");
 }
+
+YOKE_ACCEPTS(broadcast, "(pool, writable replicated or replicated_view, root).");
 
 } // namespace YOKE_ABI
 } // namespace yoke

@@ -1,48 +1,39 @@
 #pragma once
 
-#include <yoke/algorithm/detail/compaction.hpp>
+#include <yoke/detail/algorithm/compaction.hpp>
+#include <yoke/detail/algorithm/reduce.hpp>
+#include <yoke/detail/cpu/select.hpp>
+#include <yoke/detail/cuda/select.hpp>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Returns the number of elements that it kept.
-template <class T, class In, class Predicate>
-std::size_t copy_chunk_if(chunk& c, In in, Predicate pred, T* out,
-                          [[maybe_unused]] std::size_t most = max_chunk_items) {
-#if YOKE_GPU_KERNELS
-  if (c.d.is_gpu())
-    return select_on_gpu(
-        c, out,
-        [&](void* storage, std::size_t& bytes, std::int64_t first, std::int64_t n, T* to,
-            std::size_t* kept) {
-          return cub::DeviceSelect::If(storage, bytes, in + first, to, kept, n, pred, c.s.stream());
-        },
-        most);
-#endif
-#if YOKE_HAS_CPU
-  return select_on_cpu(
-      in, c.size, [=](std::size_t i) { return pred(in[static_cast<std::ptrdiff_t>(i)]); }, out);
-#else
-  return 0;
-#endif
-}
-
-/// How many elements of each device pass the test.
-template <class Column, class Predicate>
-partition count_by_device(sweep& items, const Column& source, Predicate pred) {
-  std::vector<std::size_t> counts(items.pool().size());
-  items.prepares = items.waits = true;
-  items.run([&](chunk& c) {
-    std::size_t found = 0;
-    std::size_t* const result = c.s.scratch<std::size_t>(1).data();
-    reduce_chunk(c, mapped<std::size_t>(source.at(c), pred), seed<std::size_t>{0, false},
-                 std::plus{}, result);
-    fetch(c.d, &found, result);
-    c.d.link.flush();
-    counts[c.d.index] += found;
-  });
-  items.prepares = false;
-  return partition(counts);
+/// `flags(chunk)` reads whether each element is kept, and `select(on, chunk, out, kept)` copies
+/// those.
+template <class Result, class Flags, class Select>
+auto keep_flagged(pool_base& pool, chunk_loop& loop, Flags flags, Select select) {
+  const partition& split = loop.fixed_partition();
+  std::vector<std::size_t> most = split.counts();
+  if (!has_memory(runtime_of(pool), bytes_by_device(split, Result::item_bytes))) { // Count first.
+    const auto ones = [&](chunk& c) { return converted<std::size_t>(flags(c)); };
+    std::fill(most.begin(), most.end(), 0);
+    std::size_t d = 0;
+    for (const auto& [begin, count] :
+         reduce_chunks<std::size_t>(loop, {}, std::plus{}, ones, waiting_pass(true)).parts) {
+      while (split.offset(d + 1) <= begin)
+        ++d;
+      most[d] += count;
+    }
+  }
+  Result result(pool, partition(most), "the result of copy_if");
+  kept_counts counts(pool.size());
+  const auto select_chunk = [&](chunk& c) {
+    counts.append(c, [&](std::size_t offset, std::size_t* kept) {
+      on_backend(c, [&](auto on) { select(on, c, result.at(c.device(), offset), kept); });
+    });
+  };
+  loop.run(select_chunk, waiting_pass());
+  return result.finish(counts.totals());
 }
 
 } // namespace YOKE_ABI
@@ -51,30 +42,41 @@ partition count_by_device(sweep& items, const Column& source, Predicate pred) {
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// The elements that satisfy `pred`, in order, each on the device where it was.
+/// Returns the elements that satisfy `pred`, in order, as a new sharded_vector. Each stays on the
+/// device where it was. For a zip it returns a std::tuple of vectors, one for each member.
 ///
-/// It reads the input once if there is room for all of it again, and otherwise counts first.
-template <detail::input_range In, detail::functor<bool, const detail::value_t<In>&> Predicate>
-[[nodiscard]] sharded_vector<detail::value_t<In>> copy_if(pool_base& pool, const In& in,
-                                                          Predicate pred) {
+/// A host range is streamed through the devices. The input is read once if there is room for all of
+/// it again, and is otherwise counted first. Waits for the result. Throws capacity_error if that
+/// does not fit, and what chunk_loop::run throws.
+template <input_range In, detail::element_functor<bool, In> Predicate>
+[[nodiscard]] detail::vectors_t<In> copy_if(pool_base& pool, const In& in, Predicate pred) {
   using namespace detail;
-  using T = value_t<In>;
-  const auto& resident = made_resident(pool, in, in);
-  auto source = reading(resident);
-  const auto test = returning<bool>(pred);
-  sweep items(pool, work_key::of<void(T, Predicate)>("copy_if"), {&source});
-  const partition& split = items.fix_split();
-  const bool all_fit = has_memory(items.pool(), bytes_by_device(split, sizeof(T)));
-  growing_result<T> result(pool, all_fit ? split : count_by_device(items, source, test),
-                           "the result of copy_if");
-  std::vector<std::size_t> counts(pool.size());
-  items.waits = true;
-  items.longest_chunk = item_limit;
-  items.run([&](chunk& c) {
-    counts[c.d.index] = copy_chunk_if(c, source.at(c), test, result.on(c.d.index));
-  });
-  return result.finish(counts);
+  chunk_loop loop(pool, work_key::of<void(model_t<In>, Predicate)>("copy_if"));
+  const auto source = loop.reads(in);
+  return keep_flagged<result_buffers_t<In>>(
+      pool, loop, [&](chunk& c) { return mapped<bool>(source(c), pred); },
+      [&](auto on, chunk& c, auto out, std::size_t* kept) {
+        select_items(on, c.size(), source(c), of_element<bool, iterator_t<In>>(pred), out, kept);
+      });
 }
+
+/// The same, but it keeps in[i] where `pred` is true of stencil[i].
+template <input_range In, input_range Stencil, detail::element_functor<bool, Stencil> Predicate>
+[[nodiscard]] detail::vectors_t<In> copy_if(pool_base& pool, const In& in, const Stencil& stencil,
+                                            Predicate pred) {
+  using namespace detail;
+  chunk_loop loop(pool, work_key::of<void(model_t<In>, model_t<Stencil>, Predicate)>("copy_if"));
+  const auto source = loop.reads(in);
+  const auto tested = loop.reads(stencil);
+  const auto flags = [&](chunk& c) { return mapped<bool>(tested(c), pred); };
+  return keep_flagged<result_buffers_t<In>>(
+      pool, loop, flags, [&](auto on, chunk& c, auto out, std::size_t* kept) {
+        select_flagged(on, c.size(), source(c), flags(c), out, kept);
+      });
+}
+
+YOKE_ACCEPTS(copy_if, "(pool, range, pred) or (pool, range, stencil range, pred), where pred takes "
+                      "an element, or each member of a zip." YOKE_RANGES);
 
 } // namespace YOKE_ABI
 } // namespace yoke

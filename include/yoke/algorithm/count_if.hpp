@@ -1,16 +1,25 @@
 #pragma once
 
-#include <yoke/algorithm/detail/reduce_chunk.hpp>
+#include <yoke/detail/algorithm/reduce.hpp>
+#include <yoke/views/transform.hpp>
 
 namespace yoke {
 inline namespace YOKE_ABI {
 
-template <detail::input_range In, detail::functor<bool, const detail::value_t<In>&> Predicate>
+/// Returns the number of elements of `in` for which `pred` is true.
+///
+/// A host range is streamed through the devices. Waits for the result. Throws what chunk_loop::run
+/// throws.
+template <input_range In, detail::element_functor<bool, In> Predicate>
 [[nodiscard]] std::size_t count_if(pool_base& pool, const In& in, Predicate pred) {
-  return detail::reduce_range<std::size_t>(pool, "count_if", in, detail::returning<bool>(pred), 0,
-                                           std::plus{})
-      .value_or(0);
+  using namespace detail;
+  const auto key =
+      reduction_key<In, callable<bool, portable_t<Predicate>>, std::size_t, std::plus<>>(
+          "count_if");
+  return *reduce_range<std::size_t>(pool, key, views::transform<bool>(in, pred), 0, std::plus{});
 }
+
+YOKE_ACCEPTS(count_if, YOKE_RANGE_AND_PREDICATE);
 
 } // namespace YOKE_ABI
 } // namespace yoke

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/algorithm/detail/reduce_chunk.hpp>
+#include <yoke/detail/algorithm/reduce.hpp>
 
 #include <cstdint>
 #include <optional>
@@ -16,11 +16,11 @@ struct candidate {
 };
 
 /// Positions in a chunk fit in 32 bits, which makes the kernel cheaper.
-template <class T, class In>
-struct candidate_at {
-  In in;
-  __host__ __device__ candidate<T, std::uint32_t> operator()(std::size_t i) const {
-    return {in[static_cast<std::ptrdiff_t>(i)], static_cast<std::uint32_t>(i)};
+template <class T>
+struct make_candidate {
+  __host__ __device__ candidate<T, std::uint32_t> operator()(const T& value,
+                                                             std::uint32_t index) const {
+    return {value, index};
   }
 };
 
@@ -50,19 +50,17 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   constexpr bool is_plain =
       is_standard<Less, ::cuda::std::less, T> || is_standard<Less, ::cuda::std::greater, T>;
   const better<callable<bool, portable_t<Less>>, Largest, is_plain> choose{returning<bool>(less)};
-  auto source = reading(in);
-  sweep items(pool, work_key::of<void(T, Less)>(Largest ? "max_element" : "min_element"),
-              {&source});
-  std::optional<local> no_init;
-  const partials<local> results = reduce_chunks(items, no_init, choose, [&](chunk& c) {
-    return tabulated(candidate_at<T, decltype(source.at(c))>{source.at(c)});
+  chunk_loop loop(pool,
+                  work_key::of<void(model_t<In>, Less)>(Largest ? "max_element" : "min_element"));
+  const auto source = loop.reads(in);
+  const chunk_reductions<local> found = reduce_chunks<local>(loop, {}, choose, [&](chunk& c) {
+    const auto numbered = zip_flat(converted<T>(source(c)), counting_iterator<std::uint32_t>(0));
+    return mapped<local>(numbered, make_candidate<T>{});
   });
-  std::vector<partial<local>> of_chunks;
-  results.append_to(of_chunks);
-  std::vector<partial<candidate<T, std::size_t>>> all;
-  for (const auto& [first, best] : of_chunks)
-    all.push_back({first, {best.value, first + best.index}});
-  accumulate(items.pool(), results.some_device(), all, choose);
+  std::vector<chunk_result<candidate<T, std::size_t>>> all;
+  for (const auto& [begin, best] : found.parts)
+    all.push_back({begin, {best.value, begin + best.index}});
+  accumulate(pool, found.device, all, choose);
   return all.empty() ? 0 : all.back().value.index;
 }
 
@@ -72,17 +70,23 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// The index of the first smallest element, ignoring NaN; 0 if there is none.
-template <detail::input_range In, detail::comparator<In> Less = ::cuda::std::less<>>
+/// Returns the index of the first smallest element, ignoring NaN, or 0 if there is none.
+///
+/// A host range is streamed through the devices. Waits for the result. Throws what chunk_loop::run
+/// throws.
+template <input_range In, detail::comparator<In> Less = ::cuda::std::less<>>
 [[nodiscard]] std::size_t min_element(pool_base& pool, const In& in, Less less = {}) {
   return detail::extreme_element<false>(pool, in, less);
 }
 
-/// The index of the first largest element, ignoring NaN; 0 if there is none.
-template <detail::input_range In, detail::comparator<In> Less = ::cuda::std::less<>>
+/// Returns the index of the first largest element. It is otherwise as min_element.
+template <input_range In, detail::comparator<In> Less = ::cuda::std::less<>>
 [[nodiscard]] std::size_t max_element(pool_base& pool, const In& in, Less less = {}) {
   return detail::extreme_element<true>(pool, in, less);
 }
+
+YOKE_ACCEPTS(min_element, "(pool, range, less), where less compares two elements." YOKE_RANGES);
+YOKE_ACCEPTS(max_element, "(pool, range, less), where less compares two elements." YOKE_RANGES);
 
 } // namespace YOKE_ABI
 } // namespace yoke

@@ -1,16 +1,23 @@
 #pragma once
 
-#include <yoke/algorithm/detail/sweep.hpp>
+#include <yoke/range/chunk_loop.hpp>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-template <class In, class F>
-struct apply_at {
-  In in;
+/// Calls F with element i of each iterator. A zip's own tuple would turn references into copies.
+template <class F, class... Its>
+struct call_at {
   F f;
+  ::cuda::std::tuple<Its...> its;
+
   __host__ __device__ void operator()(std::size_t i) const {
-    f(in[static_cast<std::ptrdiff_t>(i)]);
+    call(i, std::index_sequence_for<Its...>{});
+  }
+
+  template <std::size_t... I>
+  __host__ __device__ void call(std::size_t i, std::index_sequence<I...> /*members*/) const {
+    f(static_cast<argument_t<Its>>(item(::cuda::std::get<I>(its), i))...);
   }
 };
 
@@ -20,18 +27,26 @@ struct apply_at {
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// Calls `f` on every element, in no order. A host range that is not const is copied back.
-template <detail::input_range In, detail::functor<void, detail::element_t<In>&> F>
+/// Calls `f` on every element, in no order. `f` may change the elements that are not const.
+///
+/// A host range is streamed through the devices, and is copied back unless it is const. The call
+/// waits only for that. Throws what chunk_loop::run throws.
+template <input_range In, detail::element_functor<void, In, intent::update> F>
 void for_each(pool_base& pool, In&& in, F f) {
-  auto elements = detail::updating(in);
-  const auto call = detail::returning<void>(f);
-  detail::sweep(pool, work_key::of<void(detail::value_t<In>, F)>("for_each"), {&elements})
-      .run([&](detail::chunk& c) {
-        detail::launch(
-            c.d, c.size,
-            detail::apply_at<decltype(elements.at(c)), decltype(call)>{elements.at(c), call});
-      });
+  using namespace detail;
+  chunk_loop loop(pool, work_key::of<void(model_t<In>, F)>("for_each"));
+  const auto elements = loop.updates(in);
+  loop.run([&](chunk& c) {
+    with_components(elements(c), [&](auto... its) {
+      launch(c, c.size(),
+             call_at<callable<void, portable_t<F>>, decltype(its)...>{
+                 returning<void>(f), ::cuda::std::make_tuple(its...)});
+    });
+  });
 }
+
+YOKE_ACCEPTS(for_each, "(pool, range, f), where f takes an element, or each member of a zip. It "
+                       "can take by reference only what is not const." YOKE_RANGES);
 
 } // namespace YOKE_ABI
 } // namespace yoke

@@ -1,56 +1,27 @@
 #pragma once
 
-#include <yoke/algorithm/detail/exact_sum.hpp>
-#include <yoke/algorithm/detail/partials.hpp>
+#include <yoke/detail/cpu/exact_sum.hpp>
+#include <yoke/detail/cuda/exact_sum.hpp>
+#include <yoke/range/chunk_loop.hpp>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-template <class T>
-struct add_copies {
-  const std::uint64_t* copies;
-  std::size_t count;
-  std::uint64_t* sums;
-  __host__ __device__ void operator()(std::size_t limb) const {
-    std::uint64_t sum = 0;
-    for (std::size_t k = 0; k < count; ++k)
-      sum += copies[k * exact_sum<T>::size + limb];
-    sums[limb] = sum;
-  }
-};
+template <class R>
+concept real_range = input_range<R> && is_floating<value_t<R>> && sizeof(value_t<R>) <= 8;
 
-template <class In>
-exact_sum<value_t<In>> sum_exactly(pool_base& pool, const In& in) {
-  using T = value_t<In>;
-  using sum = exact_sum<T>;
-  auto source = reading(in);
-  sweep items(pool, work_key::of<T>("reproducible_sum"), {&source});
-  partials<sum> results(items.pool());
-  items.waits = true;
-  items.run([&](chunk& c) {
-    // Neighbouring GPU threads add to different copies, so that their atomics do not queue.
-    const std::size_t copies = c.d.is_gpu() && c.size > 1 << 16 ? 32 : 1;
-    const std::size_t each =
-        c.d.is_gpu() ? std::clamp<std::size_t>(c.size >> 12, 16, sum::most_each) : sum::most_each;
-    const std::size_t threads = ceil_div(c.size, each);
-    std::uint64_t* const limbs = c.s.scratch<std::uint64_t>(copies * sum::size).data();
-    c.d.main.fill(limbs, std::byte{0}, copies * sizeof(sum));
-    launch(c.d, threads,
-           add_exactly<T>{source.at(c), c.size, c.d.is_gpu() ? 1 : each, c.d.is_gpu() ? threads : 1,
-                          each, limbs, copies});
-    if (copies > 1) launch(c.d, sum::size, add_copies<T>{limbs, copies, limbs});
-    fetch(c.d, results.add(c)->limbs.data(), limbs, sum::size);
-  });
-  std::vector<partial<sum>> parts;
-  results.append_to(parts);
-  sum total{};
-  for (const partial<sum>& part : parts)
+template <class In, class Sum = exact_sum<value_t<In>>>
+Sum sum_exactly(pool_base& pool, const In& in) {
+  chunk_loop loop(pool, work_key::of<model_t<In>>("reproducible_sum"));
+  const auto source = loop.reads(in);
+  const auto sum_chunk = [&](chunk& c, Sum* result) {
+    on_backend(c, [&](auto on) { sum_items_exactly(on, c.size(), source(c), result); });
+  };
+  Sum total{};
+  for (const chunk_result<Sum>& part : loop.collect<Sum>(sum_chunk))
     total.add(part.value);
   return total;
 }
-
-template <class R>
-concept real_range = stored_range<R> && is_floating<value_t<R>> && sizeof(value_t<R>) <= 8;
 
 } // namespace YOKE_ABI
 } // namespace yoke::detail
@@ -58,12 +29,19 @@ concept real_range = stored_range<R> && is_floating<value_t<R>> && sizeof(value_
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// The exact sum of floating-point numbers, rounded once to nearest. So it has the same bits for
-/// every split, device count and backend. NaN, or infinities of both signs, give the one quiet NaN.
+/// Returns the exact sum of floating-point numbers, rounded once to nearest. So it has the same
+/// bits for every split, device count and backend. NaN, or infinities of both signs, give a quiet
+/// NaN.
+///
+/// A host range is streamed through the devices. Waits for the result. Throws what chunk_loop::run
+/// throws.
 template <detail::real_range In>
-[[nodiscard]] detail::value_t<In> reproducible_sum(pool_base& pool, const In& in) {
+[[nodiscard]] range_value_t<In> reproducible_sum(pool_base& pool, const In& in) {
   return detail::sum_exactly(pool, in).rounded();
 }
+
+YOKE_ACCEPTS(reproducible_sum,
+             "(pool, range of float, double, __half or __nv_bfloat16)." YOKE_RANGES);
 
 } // namespace YOKE_ABI
 } // namespace yoke

@@ -1,33 +1,59 @@
 #pragma once
 
-#include <yoke/algorithm/detail/scan.hpp>
+#include <yoke/detail/algorithm/scan.hpp>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+template <bool Inclusive, class T, class In, class Out, class Op>
+void scan(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op op) {
+  using A = accumulator_t<T, Op>;
+  chunk_loop loop(pool, work_key::of<void(model_t<In>, model_t<Out>, T, Op)>(
+                            Inclusive ? "inclusive_scan" : "exclusive_scan"));
+  const auto source = loop.reads(in);
+  const auto values = [&](const chunk& c) { return converted<A>(source(c)); };
+  scan_chunks<Inclusive, A>(pool, loop, values, loop.writes(out), init, accumulating<T>(op));
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// out[i] combines in[0] to in[i], in order. `op` need only be associative; `out` may be `in`.
-template <detail::input_range In, detail::output_range Out,
-          detail::functor<detail::value_t<In>, detail::value_t<In>, detail::value_t<In>> Op =
-              ::cuda::std::plus<>>
+/// out[i] combines in[0] to in[i], in order and in the input's type. `op` need only be associative,
+/// and `out` may be `in`.
+///
+/// Host ranges are streamed through the devices. With items on several devices it waits for the
+/// total of each, and it waits for its result if `out` is on the host. Throws invalid_argument if
+/// the lengths differ, and what chunk_loop::run throws.
+template <input_range In, output_range Out,
+          detail::binary_operator<range_value_t<In>> Op = ::cuda::std::plus<>>
 void inclusive_scan(pool_base& pool, const In& in, Out&& out, Op op = {}) {
-  detail::scan<true, detail::value_t<In>>(pool, in, out, {}, op);
+  detail::scan<true, range_value_t<In>>(pool, in, out, {}, op);
 }
 
-/// out[i] combines `init` and in[0] to in[i], in order and in the type of `init`. So an `init` of
-/// `0L` sums narrow elements without overflow.
-template <detail::input_range In, detail::output_range Out, detail::element T,
-          detail::functor<T, T, T> Op = ::cuda::std::plus<>>
-  requires(!detail::functor<T, detail::value_t<In>, detail::value_t<In>, detail::value_t<In>>)
+/// The same, starting from `init` and in its type. So an `init` of `0L` sums narrow elements
+/// without overflow.
+template <input_range In, output_range Out, detail::element T,
+          detail::binary_operator<T> Op = ::cuda::std::plus<>>
+  requires(!detail::binary_operator<T, range_value_t<In>>)
 void inclusive_scan(pool_base& pool, const In& in, Out&& out, T init, Op op = {}) {
   detail::scan<true, T>(pool, in, out, init, op);
 }
 
-/// out[i] combines `init` and in[0] to in[i - 1], in order and in the type of `init`.
-template <detail::input_range In, detail::output_range Out, detail::element T = detail::value_t<In>,
-          detail::functor<T, T, T> Op = ::cuda::std::plus<>>
+/// out[i] combines `init` and in[0] to in[i - 1], in order and in the type of `init`. It waits and
+/// throws as inclusive_scan does.
+template <input_range In, output_range Out, detail::element T = range_value_t<In>,
+          detail::binary_operator<T> Op = ::cuda::std::plus<>>
 void exclusive_scan(pool_base& pool, const In& in, Out&& out, T init = {}, Op op = {}) {
   detail::scan<false, T>(pool, in, out, init, op);
 }
+
+YOKE_ACCEPTS(inclusive_scan, "(pool, range, writable range, op) or (pool, range, writable range, "
+                             "init, op), where op combines two values." YOKE_RANGES);
+YOKE_ACCEPTS(exclusive_scan, "(pool, range, writable range, init, op), where op combines two "
+                             "values of the type of init." YOKE_RANGES);
 
 } // namespace YOKE_ABI
 } // namespace yoke

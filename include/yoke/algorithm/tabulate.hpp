@@ -1,33 +1,10 @@
 #pragma once
 
-#include <yoke/algorithm/detail/sweep.hpp>
+#include <yoke/detail/algorithm/transform.hpp>
+#include <yoke/detail/range/copies.hpp>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
-
-template <class T, class F>
-struct assign_at {
-  T* out;
-  std::size_t first;
-  F f;
-  __host__ __device__ void operator()(std::size_t i) const { out[i] = f(first + i); }
-};
-
-template <class Out, class F>
-void tabulate(pool_base& pool, const char* label, Out& out, F f) {
-  using T = value_t<Out>;
-  auto target = writing(out);
-  sweep(pool, work_key::of<void(T, F)>(label), {&target}).run([&](chunk& c) {
-    launch(c.d, c.size,
-           assign_at<T, callable<T, portable_t<F>>>{target.at(c), c.first, returning<T>(f)});
-  });
-}
-
-template <class T>
-struct constant {
-  T value;
-  __host__ __device__ T operator()(std::size_t /*i*/) const { return value; }
-};
 
 template <class T>
 struct progression {
@@ -45,22 +22,48 @@ namespace yoke {
 inline namespace YOKE_ABI {
 
 /// out[i] = f(i).
-template <detail::output_range Out, detail::functor<detail::value_t<Out>, std::size_t> F>
+///
+/// A host range is streamed through the devices, and the call waits only for that. Throws what
+/// chunk_loop::run throws.
+template <output_range Out, detail::functor<range_value_t<Out>, std::size_t> F>
 void tabulate(pool_base& pool, Out&& out, F f) {
-  detail::tabulate(pool, "tabulate", out, f);
+  detail::transform_range(pool, "tabulate", indices(std::size(out)), out, f);
 }
 
-template <detail::output_range Out>
-void fill(pool_base& pool, Out&& out, const detail::value_t<Out>& value) {
-  detail::tabulate(pool, "fill", out, detail::constant<detail::value_t<Out>>{value});
+/// Sets every element to `value`. It waits and throws as tabulate does.
+template <output_range Out>
+void fill(pool_base& pool, Out&& out, const range_value_t<Out>& value) {
+  detail::transform_range(pool, "fill", indices(std::size(out)), out,
+                          detail::constant<range_value_t<Out>>{value});
 }
 
-/// out[i] = init + step * i.
-template <detail::output_range Out>
-void sequence(pool_base& pool, Out&& out, detail::value_t<Out> init = 0,
-              detail::value_t<Out> step = 1) {
-  detail::tabulate(pool, "sequence", out, detail::progression<detail::value_t<Out>>{init, step});
+/// Sets every element of every copy to `value`. It does not wait. Throws invalid_argument if the
+/// buffer belongs to another pool.
+template <detail::writable_copies G>
+void fill(pool_base& pool, G&& g, const detail::copy_value_t<G>& value) {
+  using namespace detail;
+  if (g.size() == 0) return;
+  pool.each_device([&](shard& s) {
+    on_backend(s, [&](auto on) {
+      transform_items(on, g.size(), g.on(s).data(), constant<copy_value_t<G>>{value},
+                      counting_iterator<>(0));
+    });
+  });
 }
+
+/// out[i] = init + step * i. It waits and throws as tabulate does.
+template <output_range Out>
+void sequence(pool_base& pool, Out&& out, range_value_t<Out> init = 0,
+              range_value_t<Out> step = 1) {
+  detail::transform_range(pool, "sequence", indices(std::size(out)), out,
+                          detail::progression<range_value_t<Out>>{init, step});
+}
+
+YOKE_ACCEPTS(
+    tabulate,
+    "(pool, writable range, f), where f takes an index and returns an element." YOKE_RANGES);
+YOKE_ACCEPTS(fill, "(pool, writable range or replicated, value)." YOKE_RANGES);
+YOKE_ACCEPTS(sequence, "(pool, writable range of numbers, init, step)." YOKE_RANGES);
 
 } // namespace YOKE_ABI
 } // namespace yoke

@@ -1,25 +1,31 @@
 #pragma once
 
-#include <yoke/algorithm/detail/transform_chunk.hpp>
+#include <yoke/detail/algorithm/transform.hpp>
+#include <yoke/views/zip.hpp>
 
 namespace yoke {
 inline namespace YOKE_ABI {
 
 /// out[i] = f(in[i]). The two may be one range.
-template <detail::input_range In, detail::output_range Out,
-          detail::functor<detail::value_t<Out>, const detail::value_t<In>&> F>
+///
+/// Host ranges are streamed through the devices, and the call waits only if `out` is one. Throws
+/// invalid_argument if the lengths differ, and what chunk_loop::run throws.
+template <input_range In, output_range Out, detail::element_functor<range_value_t<Out>, In> F>
 void transform(pool_base& pool, const In& in, Out&& out, F f) {
-  detail::transform_columns(pool, "transform", out, f, detail::reading(in));
+  detail::transform_range(pool, "transform", in, out, f);
 }
 
-/// out[i] = f(in1[i], in2[i]).
-template <
-    detail::input_range In1, detail::input_range In2, detail::output_range Out,
-    detail::functor<detail::value_t<Out>, const detail::value_t<In1>&, const detail::value_t<In2>&>
-        F>
+/// out[i] = f(in1[i], in2[i]): the same over a zip of the two.
+template <input_range In1, input_range In2, output_range Out,
+          detail::element_functor<range_value_t<Out>, detail::zip_view<const In1&, const In2&>> F>
 void transform(pool_base& pool, const In1& in1, const In2& in2, Out&& out, F f) {
-  detail::transform_columns(pool, "transform", out, f, detail::reading(in1), detail::reading(in2));
+  detail::transform_range(pool, "transform", views::zip(in1, in2), out, f);
 }
+
+YOKE_ACCEPTS(
+    transform,
+    "(pool, range, writable range, f) or (pool, range, range, writable range, f), where f takes an "
+    "element, or each member of a zip, and returns one for the output." YOKE_RANGES);
 
 } // namespace YOKE_ABI
 } // namespace yoke

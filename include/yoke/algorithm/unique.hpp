@@ -1,42 +1,77 @@
 #pragma once
 
-#include <yoke/algorithm/detail/compaction.hpp>
+#include <yoke/detail/algorithm/compaction.hpp>
+#include <yoke/detail/cpu/select.hpp>
+#include <yoke/detail/cuda/select.hpp>
+#include <yoke/detail/range/runs.hpp>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+template <class In>
+struct read_one {
+  In in;
+  iter_value<In>* to;
+  __host__ __device__ void operator()(std::size_t /*only*/) const { *to = *in; }
+};
+
+template <class In>
+void download_last(chunk& c, In in, seed<iter_value<In>>& last) {
+  in += static_cast<std::ptrdiff_t>(c.size() - 1);
+  last.is_present = true;
+  if constexpr (std::is_pointer_v<In>) {
+    c.download(&last.value, in);
+  } else {
+    auto* const value = c.scratch<iter_value<In>>(1).data();
+    launch(c, 1, read_one<In>{in, value});
+    c.download(&last.value, value);
+  }
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
 
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// The first element of each run of equal neighbours, in order, as a new vector.
-template <detail::stored_range In, detail::comparator<In> Equal = ::cuda::std::equal_to<>>
-[[nodiscard]] sharded_vector<detail::value_t<In>> unique(pool_base& pool, const In& in,
-                                                         Equal equal = {}) {
+/// Returns the first element of each run of equal neighbours, in order, as a new sharded_vector.
+/// For a zip it returns a std::tuple of vectors, one for each member.
+///
+/// A host range is streamed through the devices. Waits for the result. Throws capacity_error unless
+/// there is room for as many elements again, and what chunk_loop::run throws.
+template <input_range In, detail::comparator<In> Equal = ::cuda::std::equal_to<>>
+[[nodiscard]] detail::vectors_t<In> unique(pool_base& pool, const In& in, Equal equal = {}) {
   using namespace detail;
-  using T = value_t<In>;
-  const auto& resident = made_resident(pool, in, in);
-  auto source = reading(resident);
-  sweep items(pool, work_key::of<void(T, Equal)>("unique"), {&source});
-  const partition& split = items.fix_split();
-  growing_result<T> result(pool, split, "the result of unique");
-  items.waits = true;
-  items.longest_chunk = item_limit;
+  chunk_loop loop(pool, work_key::of<void(model_t<In>, Equal)>("unique"));
+  const auto source = loop.reads(in);
+  const partition& split = loop.fixed_partition();
+  result_buffers_t<In> result(pool, split, "the result of unique");
 
-  std::vector<seed<T>> before(pool.size() + 1); // The element ahead of each shard.
-  items.prepares = true;
-  items.run([&](chunk& c) {
-    before[c.d.index + 1].is_present = true;
-    fetch(c.d, &before[c.d.index + 1].value, source.at(c) + c.size - 1);
-  });
-  for (std::size_t d = 1; d < pool.size(); ++d)
-    if (!before[d].is_present) before[d] = before[d - 1];
+  std::vector<seed<value_t<In>>> before(pool.size() +
+                                        1); // The element ahead of each device's next chunk.
+  if (is_spread(split)) {
+    pass_options borders = waiting_pass(true);
+    borders.last_items = 1;
+    loop.run([&](chunk& c) { download_last(c, source(c), before[c.device() + 1]); }, borders);
+    for (std::size_t d = 1; d < pool.size(); ++d)
+      if (!before[d].is_present) before[d] = before[d - 1];
+  }
 
-  std::vector<std::size_t> counts(pool.size());
-  items.prepares = false;
-  items.run([&](chunk& c) {
-    const std::size_t d = c.d.index;
-    counts[d] = select_run_starts<T, callable<bool, portable_t<Equal>>>(
-        c, {source.at(c), before[d], returning<bool>(equal)}, result.on(d));
-  });
-  return result.finish(counts);
+  kept_counts counts(pool.size());
+  const auto select_chunk = [&](chunk& c) {
+    counts.append(c, [&](std::size_t offset, std::size_t* kept) {
+      const auto starts = run_starts(source(c), before[c.device()], returning<bool>(equal));
+      on_backend(c, [&](auto on) {
+        select_flagged(on, c.size(), source(c), starts, result.at(c.device(), offset), kept);
+      });
+    });
+    if (!c.is_last()) download_last(c, source(c), before[c.device()]);
+  };
+  loop.run(select_chunk, waiting_pass());
+  return result.finish(counts.totals());
 }
+
+YOKE_ACCEPTS(unique, "(pool, range, equal), where equal compares two elements." YOKE_RANGES);
 
 } // namespace YOKE_ABI
 } // namespace yoke

@@ -32,16 +32,17 @@ T reduce_over(cluster_state& t, const char* label, const In& in, F f, T init, Op
   using A = accumulator_t<T, Op>;
   seed<A> own{};
   on_own_part<void(F, T, Op)>(t, label, in, [&](const auto& range) {
-    if (const std::optional<A> sum = reduce_range<T>(t.pool, label, range, f, {}, op))
+    if (const std::optional<A> sum = reduce_range<T>(t.pool, reduction_key<In, F, T, Op>(label),
+                                                     views::transform<A>(range, f), {}, op))
       own = {*sum, true};
   });
   t.ranks.agree(text({label, " to ", type_text<T>(), " by ", operator_name(portable(op))}));
-  std::vector<partial<A>> parts{{0, A(init)}};
+  std::vector<chunk_result<A>> parts{{0, A(init)}};
   for (const seed<A>& sum : t.ranks.world.gather(own))
     if (sum.is_present) parts.push_back({0, sum.value});
   t.ranks.together(label, [&] { // On one rank, since unlike devices may round differently.
     const auto lock = runtime_of(t.pool).lock();
-    if (t.ranks.world.rank() == 0) accumulate(runtime_of(t.pool), 0, parts, accumulating<T>(op));
+    if (t.ranks.world.rank() == 0) accumulate(t.pool, 0, parts, accumulating<T>(op));
   });
   t.ranks.world.broadcast(std::as_writable_bytes(std::span(&parts.back().value, 1)), 0);
   return T(parts.back().value);
@@ -53,32 +54,36 @@ T reduce_over(cluster_state& t, const char* label, const In& in, F f, T init, Op
 namespace yoke {
 inline namespace YOKE_ABI {
 
-template <detail::input_range In, detail::functor<void, detail::element_t<In>&> F>
+/// Calls f for each element, and waits on every rank. Every rank must make the same calls in the
+/// same order. If one throws, they all do.
+template <input_range In, detail::element_functor<void, In, intent::update> F>
 void for_each(cluster& all, In&& in, F f) {
   detail::cluster_state& t = detail::access::inside(all);
   detail::on_own_part<F>(t, "for_each", in, [&](auto& range) { yoke::for_each(t.pool, range, f); });
 }
 
-/// The same result on every rank.
-template <detail::input_range In, detail::element T = detail::value_t<In>,
-          detail::functor<T, T, T> Op = ::cuda::std::plus<>>
+/// Returns the same result on every rank. It waits and throws as for_each does.
+template <input_range In, detail::element T = range_value_t<In>,
+          detail::binary_operator<T> Op = ::cuda::std::plus<>>
 [[nodiscard]] T reduce(cluster& all, const In& in, T init = {}, Op op = {}) {
   return detail::reduce_over(detail::access::inside(all), "reduce", in, detail::unchanged{}, init,
                              op);
 }
 
-template <detail::input_range In, detail::element T,
-          detail::functor<T, const detail::value_t<In>&> F, detail::functor<T, T, T> Op>
+/// As reduce, over f of each element.
+template <input_range In, detail::element T, detail::element_functor<T, In> F,
+          detail::binary_operator<T> Op>
 [[nodiscard]] T transform_reduce(cluster& all, const In& in, F f, T init, Op op) {
   return detail::reduce_over(detail::access::inside(all), "transform_reduce", in, f, init, op);
 }
 
-/// The same bits as on one device, however the elements are spread over the ranks.
+/// Returns the same bits as one device would, however the elements are spread over the ranks. It
+/// waits and throws as for_each does.
 template <detail::real_range In>
-[[nodiscard]] detail::value_t<In> reproducible_sum(cluster& all, const In& in) {
+[[nodiscard]] range_value_t<In> reproducible_sum(cluster& all, const In& in) {
   detail::cluster_state& t = detail::access::inside(all);
-  detail::exact_sum<detail::value_t<In>> own{}, total{};
-  t.ranks.together("reproducible_sum to " + detail::type_text<detail::value_t<In>>(),
+  detail::exact_sum<range_value_t<In>> own{}, total{};
+  t.ranks.together("reproducible_sum to " + detail::type_text<range_value_t<In>>(),
                    [&] { own = detail::sum_exactly(t.pool, in); });
   MPI_Allreduce(MPI_IN_PLACE, own.limbs.data(), static_cast<int>(own.limbs.size()), MPI_UINT64_T,
                 MPI_SUM, t.ranks.world.get());

@@ -3,9 +3,9 @@
 
 #include <yoke/algorithm/all_reduce.hpp>
 #include <yoke/algorithm/broadcast.hpp>
-#include <yoke/algorithm/detail/partials.hpp>
 #include <yoke/algorithm/reduce_scatter.hpp>
 #include <yoke/cluster/cluster.hpp>
+#include <yoke/detail/algorithm/partials.hpp>
 
 #include <algorithm>
 #include <optional>
@@ -68,9 +68,9 @@ private:
           for (std::size_t at = 0; at < length; at += stride) {
             const std::size_t bytes = std::min(stride, length - at);
             for (std::size_t r = 0; r < row_count; ++r)
-              deposit(d, room + r * stride, &rows[r * length + at], bytes);
+              upload(s, room + r * stride, &rows[r * length + at], bytes);
             fold_(d, {room, row_count, stride, row_count, nullptr, room, bytes / element_bytes_});
-            fetch(d, result + at, room, bytes);
+            download(s, result + at, room, bytes);
           }
         },
         true);

@@ -1,7 +1,7 @@
 // Finds where sorted shards must be cut, comparing only on the devices.
 #pragma once
 
-#include <yoke/algorithm/detail/partials.hpp>
+#include <yoke/detail/algorithm/partials.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
@@ -92,10 +92,10 @@ std::vector<std::vector<std::size_t>> find_cuts(runtime& pool, const partition& 
         [&](shard& s) {
           const std::size_t first = owners.offset(s.device()), n = counts[s.device()];
           K* const out = s.scratch<K>(n).data();
-          launch(access::device_of(s), n,
+          launch(s, n,
                  gather_keys<K>{keys[s.device()], s.upload(std::span(at).subspan(first, n)).data(),
                                 out});
-          fetch(access::device_of(s), &values[first], out, n);
+          download(s, &values[first], out, n);
         },
         true);
 
@@ -105,10 +105,10 @@ std::vector<std::vector<std::size_t>> find_cuts(runtime& pool, const partition& 
         [&](shard& s) {
           const std::size_t d = s.device();
           std::size_t* const out = s.scratch<std::size_t>(at.size()).data();
-          launch(access::device_of(s), at.size(),
+          launch(s, at.size(),
                  rank_pivots<K, Less>{keys[d], s.upload(std::span(values.get(), at.size())).data(),
                                       split.counts()[d], owners.offset(d), out, less});
-          fetch(access::device_of(s), ranks[d].data(), out, at.size());
+          download(s, ranks[d].data(), out, at.size());
         },
         true);
     for (std::size_t p = 0; p < pivots.size(); ++p)

@@ -1,10 +1,10 @@
 // Describes typed collectives as flows.
 #pragma once
 
-#include <yoke/algorithm/detail/operators.hpp>
-#include <yoke/algorithm/detail/overlap.hpp>
-#include <yoke/container/replicated.hpp>
+#include <yoke/detail/math/operators.hpp>
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/range/copies.hpp>
+#include <yoke/detail/range/overlap.hpp>
 
 #include <array>
 #include <bit>
@@ -14,23 +14,6 @@
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
-
-template <class R>
-using copy_element_t =
-    typename decltype(std::declval<R&>().on(std::declval<shard&>()))::element_type;
-
-/// A replicated or a replicated_view.
-template <class R>
-concept replicated_range = requires(R& r) {
-  r.to_host(std::size_t{});
-  typename copy_element_t<R>;
-};
-
-template <class R>
-concept writable_copies = replicated_range<R> && !std::is_const_v<copy_element_t<R>>;
-
-template <class R>
-using copy_value_t = std::remove_const_t<copy_element_t<R>>;
 
 template <class Op, class R>
 concept combines = functor<Op, copy_value_t<R>, copy_value_t<R>, copy_value_t<R>>;
@@ -90,23 +73,23 @@ combine_fn combine_fn_for(Op op) {
   };
 }
 
-/// Builds one collective and holds the pool's turn meanwhile.
+/// Builds one collective and holds the pool's lock meanwhile.
 class collective_call {
 public:
   /// Only the devices that have items in `used` are read; all of them if it is null.
   explicit collective_call(pool_base& pool, const partition* used = nullptr);
 
-  template <class R>
-  const shards& own(R& range) const {
-    const shards& data = access::inside(range);
-    data.require_pool(pool_);
-    return data;
+  /// Returns the copies of a buffer. Throws if it belongs to another pool.
+  template <replicated_range R>
+  [[nodiscard]] const shards& readable(const R& g) const {
+    copies_of(g).require_pool(pool_);
+    return copies_of(g);
   }
 
   /// The same for copies that the call writes, which must not overlap each other.
-  template <class R>
-  const shards& written(std::string_view call, R& copies) const {
-    const shards& data = own(copies);
+  template <replicated_range R>
+  [[nodiscard]] const shards& writable(std::string_view call, const R& g) const {
+    const shards& data = readable(g);
     check_overlap(call, {data, true}, {data, true});
     return data;
   }
@@ -136,6 +119,14 @@ public:
     if (count == 0) return;
     exchange_.flows.push_back(std::move(f));
     exchange_.combine_fns.push_back(combine_fn_for<T>(op));
+  }
+
+  /// Combines the copies of `g`, from element `first` on, into the shards of `x`.
+  template <class T, class Op>
+  void add_scatter(const shards& g, std::size_t first, const shards& x, Op op) {
+    for (std::size_t d = 0; d < x.data.size(); ++d)
+      add_reduction<T>(g, first + x.partition.offset(d), x.partition.counts()[d], {{d, x.at(d)}},
+                       op);
   }
 
   void run(const std::string& name);
@@ -180,8 +171,7 @@ YOKE_INLINE void collective_call::run(const std::string& name) {
         for (const flow& f : exchange_.flows)
           for (const flow::target& t : f.targets)
             if (t.device == s.device())
-              access::device_of(s).api.repeat(t.data, std::span(f.identity).first(f.element_bytes),
-                                              f.count, s.stream());
+              repeat_on_device(s, t.data, std::span(f.identity).first(f.element_bytes), f.count);
       },
       false);
 }

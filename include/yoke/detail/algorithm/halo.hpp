@@ -1,43 +1,12 @@
 #pragma once
 
-#include <yoke/algorithm/detail/sweep.hpp>
 #include <yoke/container/redistribute.hpp>
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/range/chunk_loop.hpp>
 
 #include <algorithm>
-#include <cassert>
 #include <cstddef>
-#include <cstdint>
 #include <vector>
-
-namespace yoke {
-
-/// What lies beyond the ends of a vector: its nearest element, or its other end.
-enum class edges : std::uint8_t { clamped, periodic };
-
-/// What a stencil sees of one element.
-template <class T>
-class neighbours {
-public:
-  __host__ __device__ neighbours(const T* centre, std::size_t index,
-                                 std::size_t width = PTRDIFF_MAX)
-      : centre_(centre), index_(index), width_(static_cast<std::ptrdiff_t>(width)) {}
-
-  /// The element `offset` places on, from -width to width.
-  __host__ __device__ const T& operator[](std::ptrdiff_t offset) const {
-    assert(offset >= -width_ && offset <= width_ && "yoke: a stencil read past its width");
-    return centre_[offset];
-  }
-  /// Of the centre, in the whole vector.
-  [[nodiscard]] __host__ __device__ std::size_t index() const { return index_; }
-
-private:
-  const T* centre_;
-  std::size_t index_;
-  [[maybe_unused]] std::ptrdiff_t width_;
-};
-
-} // namespace yoke
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
@@ -70,15 +39,15 @@ public:
   std::vector<std::vector<strip>> strips; ///< By device.
   exchange copies;
 
-  halos(const shards& x, std::size_t width, edges ends);
+  halos(const shards& x, std::size_t width, bool is_periodic);
 
   /// Once `copies` has been sent, fills in the rest of a strip. Returns its first served element.
   template <class T>
-  const T* complete(device& d, const strip& s) const {
+  const T* complete(shard& on, const strip& s) const {
     T* const data = reinterpret_cast<T*>(s.data);
     const std::size_t length = s.count + 2 * width_;
     if (static_cast<std::size_t>(s.end - s.begin) < length)
-      launch(d, length, extend_strip<T>{data, s.begin, s.end, period_});
+      launch(on, length, extend_strip<T>{data, s.begin, s.end, period_});
     return data + width_;
   }
 
@@ -87,7 +56,7 @@ private:
   std::ptrdiff_t period_;
   storage room_;
 
-  static std::vector<std::vector<strip>> strips_of(const partition& cut, std::size_t width);
+  static std::vector<std::vector<strip>> strips_of(const partition& split, std::size_t width);
 
   [[nodiscard]] partition lengths() const;
 };
@@ -100,9 +69,9 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE halos::halos(const shards& x, std::size_t width, edges ends)
+YOKE_INLINE halos::halos(const shards& x, std::size_t width, bool is_periodic)
     : strips(strips_of(x.partition, width)), width_(width),
-      period_(ends == edges::periodic ? static_cast<std::ptrdiff_t>(x.partition.total()) : 0),
+      period_(is_periodic ? static_cast<std::ptrdiff_t>(x.partition.total()) : 0),
       room_(x.owner, lengths(), x.element_bytes, "a stencil's halo") {
   const auto n = static_cast<std::ptrdiff_t>(x.partition.total());
   for (std::size_t d = 0; d < strips.size(); ++d) {
@@ -113,11 +82,12 @@ YOKE_INLINE halos::halos(const shards& x, std::size_t width, edges ends)
       s.data = room_.at(d, std::exchange(used, used + s.count + 2 * width));
       s.begin = std::max(origin, -period_) - origin;
       s.end = std::min(origin + length, n + period_) - origin;
-      for (std::ptrdiff_t lap = -period_; lap <= period_;
-           lap += n) { // The vector, and one each side.
-        const std::ptrdiff_t from = std::max(origin, lap), to = std::min(origin + length, lap + n);
+      // A periodic vector also appears once on each side of itself.
+      for (std::ptrdiff_t start = -period_; start <= period_; start += n) {
+        const std::ptrdiff_t from = std::max(origin, start),
+                             to = std::min(origin + length, start + n);
         if (from < to)
-          gather_range(copies, x, static_cast<std::size_t>(from - lap),
+          gather_range(copies, x, static_cast<std::size_t>(from - start),
                        static_cast<std::size_t>(to - from),
                        {d, s.data + static_cast<std::size_t>(from - origin) * x.element_bytes});
       }
@@ -125,16 +95,17 @@ YOKE_INLINE halos::halos(const shards& x, std::size_t width, edges ends)
   }
 }
 
-YOKE_INLINE std::vector<std::vector<halos::strip>> halos::strips_of(const partition& cut,
+YOKE_INLINE std::vector<std::vector<halos::strip>> halos::strips_of(const partition& split,
                                                                     std::size_t width) {
   if (width > item_limit >> 16)
     throw invalid_argument(text({"a stencil's width is ", width,
                                  ", past the limit of 2^47. Was a negative number converted?"}));
-  std::vector<std::vector<strip>> all(cut.counts().size());
+  std::vector<std::vector<strip>> all(split.counts().size());
   for (std::size_t d = 0; d < all.size() && width > 0; ++d) {
-    const std::size_t count = cut.counts()[d];
-    if (count > 2 * width) all[d] = {{cut.offset(d), width}, {cut.offset(d + 1) - width, width}};
-    if (count > 0 && count <= 2 * width) all[d] = {{cut.offset(d), count}};
+    const std::size_t count = split.counts()[d];
+    if (count > 2 * width)
+      all[d] = {{split.offset(d), width}, {split.offset(d + 1) - width, width}};
+    if (count > 0 && count <= 2 * width) all[d] = {{split.offset(d), count}};
   }
   return all;
 }

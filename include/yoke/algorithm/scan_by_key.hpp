@@ -1,0 +1,121 @@
+#pragma once
+
+#include <yoke/detail/algorithm/scan.hpp>
+#include <yoke/detail/range/sink.hpp>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// What a scan by key knows of some consecutive elements. With this as its value, an ordinary scan
+/// finds the runs, so they cross chunks and devices with no further work.
+template <class K, class A>
+struct key_span {
+  K first_key, last_key;
+  A last_run; ///< The values of the last run, combined.
+  bool has_several_runs, is_empty;
+};
+
+template <class K, class A>
+struct make_key_span {
+  __host__ __device__ key_span<K, A> operator()(const K& key, const A& value) const {
+    return {key, key, value, false, false};
+  }
+};
+
+template <class Equal, class Op>
+struct join_key_spans {
+  Equal equal;
+  Op op;
+  template <class Span>
+  __host__ __device__ Span operator()(const Span& a, const Span& b) const {
+    if (a.is_empty) return b;
+    const bool goes_on = !b.has_several_runs && equal(a.last_key, b.first_key);
+    return {a.first_key, b.last_key, goes_on ? op(a.last_run, b.last_run) : b.last_run,
+            a.has_several_runs || !goes_on, false};
+  }
+};
+
+/// Writes element i from the span up to it, or for an exclusive scan from the span before it.
+template <bool Inclusive, class A, class Keys, class Out, class Join>
+struct write_run_total {
+  Keys keys;
+  Out out;
+  A init;
+  Join join;
+  __host__ __device__ void operator()(std::ptrdiff_t at,
+                                      const key_span<iter_value<Keys>, A>& span) const {
+    const auto i = static_cast<std::size_t>(at);
+    if constexpr (Inclusive) {
+      store(out, i, span.last_run);
+    } else {
+      const bool goes_on = !span.is_empty && join.equal(span.last_key, item(keys, i));
+      store(out, i, goes_on ? join.op(init, span.last_run) : init);
+    }
+  }
+};
+
+template <bool Inclusive, class T, class Keys, class Values, class Out, class Equal, class Op>
+void scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out& out, T init,
+                 Equal equal, Op op) {
+  using K = value_t<Keys>;
+  using A = accumulator_t<T, Op>;
+  using span = key_span<K, A>;
+  chunk_loop loop(pool,
+                  work_key::of<void(model_t<Keys>, model_t<Values>, model_t<Out>, T, Equal, Op)>(
+                      Inclusive ? "inclusive_scan_by_key" : "exclusive_scan_by_key"));
+  const auto key_source = loop.reads(keys);
+  const auto value_source = loop.reads(values);
+  const auto target = loop.writes(out);
+  auto combine = returning<A>(accumulating<T>(op));
+  using join_type = join_key_spans<callable<bool, portable_t<Equal>>, decltype(combine)>;
+  const join_type join{returning<bool>(equal), combine};
+  const auto keys_of = [&](const chunk& c) { return converted<K>(key_source(c)); };
+  const auto spans = [&](const chunk& c) {
+    return mapped<span>(zip_flat(keys_of(c), converted<A>(value_source(c))), make_key_span<K, A>{});
+  };
+  const auto totals = [&](const chunk& c) {
+    using writer =
+        write_run_total<Inclusive, A, decltype(keys_of(c)), decltype(target(c)), join_type>;
+    return sink(writer{keys_of(c), target(c), static_cast<A>(init), join});
+  };
+  std::optional<span> nothing;
+  if (!Inclusive) nothing.emplace().is_empty = true;
+  scan_chunks<Inclusive, span>(pool, loop, spans, totals, nothing, join);
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+namespace yoke {
+inline namespace YOKE_ABI {
+
+/// An inclusive scan of `values` that starts afresh wherever a key differs from the one before it.
+/// `op` need only be associative, and `out` may be `values` or `keys`.
+///
+/// It streams, waits and throws as inclusive_scan does.
+template <input_range Keys, detail::readable Values, output_range Out,
+          detail::comparator<Keys> Equal = ::cuda::std::equal_to<>,
+          detail::binary_operator<range_value_t<Values>> Op = ::cuda::std::plus<>>
+void inclusive_scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out&& out,
+                           Equal equal = {}, Op op = {}) {
+  detail::scan_by_key<true>(pool, keys, values, out, range_value_t<Values>{}, equal, op);
+}
+
+/// The same for an exclusive scan: each run of equal keys starts from `init`, and is in its type.
+template <input_range Keys, detail::readable Values, output_range Out,
+          detail::element T = range_value_t<Values>,
+          detail::comparator<Keys> Equal = ::cuda::std::equal_to<>,
+          detail::binary_operator<T> Op = ::cuda::std::plus<>>
+void exclusive_scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out&& out,
+                           T init = {}, Equal equal = {}, Op op = {}) {
+  detail::scan_by_key<false>(pool, keys, values, out, init, equal, op);
+}
+
+YOKE_ACCEPTS(inclusive_scan_by_key, "(pool, keys, values, writable range, equal, op), where equal "
+                                    "compares two keys and op combines two values." YOKE_RANGES);
+YOKE_ACCEPTS(exclusive_scan_by_key,
+             "(pool, keys, values, writable range, init, equal, op), where equal compares two keys "
+             "and op combines two values of the type of init." YOKE_RANGES);
+
+} // namespace YOKE_ABI
+} // namespace yoke
