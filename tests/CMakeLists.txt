@@ -17,7 +17,8 @@ add_test(NAME plan COMMAND plan_tests)
 # Tests for every backend, in the groups that nvcc compiles together.
 set(basics pool/pool.cu container/containers.cu algorithm/elementwise.cu algorithm/reductions.cu)
 set(ordered algorithm/scan.cu algorithm/sort.cu)
-set(portable ${basics} ${ordered} algorithm/numbers.cu transfer/collectives.cu)
+set(ranges range/views.cu range/chunk_loop.cu algorithm/by_key.cu tasks/harder.cu)
+set(portable ${basics} ${ordered} ${ranges} algorithm/numbers.cu transfer/collectives.cu)
 # Tests that bring their own rigs.
 set(machines device/devices.cu transfer/links.cu pool/adaptation.cu algorithm/kernels.cu)
 
@@ -31,8 +32,8 @@ function(add_source_tests prefix program)
 endfunction()
 
 if(host IN_LIST YOKE_BACKENDS)
-  yoke_program(tests host SOURCES ${portable} LIBRARIES test_main)
-  add_source_tests(host tests_host SOURCES ${portable})
+  yoke_program(tests host SOURCES ${portable} tasks/simpler.cu LIBRARIES test_main)
+  add_source_tests(host tests_host SOURCES ${portable} tasks/simpler.cu)
 
   include(CheckCXXSourceRuns)
   check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx2\"); }" YOKE_HAS_AVX2)
@@ -48,6 +49,7 @@ if(cuda IN_LIST YOKE_BACKENDS)
   target_compile_definitions(test_support INTERFACE YOKE_TEST_VRIG="$<TARGET_FILE:vrig>")
   yoke_unit(cuda_units basics cuda ${basics})
   yoke_unit(cuda_units ordered cuda ${ordered} device/faults.cu)
+  yoke_unit(cuda_units ranges cuda ${ranges})
   yoke_unit(cuda_units transfers cuda algorithm/numbers.cu transfer/collectives.cu ${machines})
   yoke_program(tests cuda UNITS ${cuda_units} LIBRARIES test_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)
   target_compile_definitions(tests_cuda PRIVATE $<$<TARGET_EXISTS:yoke::nccl>:YOKE_TEST_NCCL>)
@@ -60,12 +62,10 @@ if(cuda IN_LIST YOKE_BACKENDS)
 endif()
 
 if(mixed IN_LIST YOKE_BACKENDS AND TARGET vrig)
-  yoke_unit(mixed_units basics mixed ${basics} device/mixed.cu)
+  yoke_unit(mixed_units basics mixed ${basics} range/views.cu device/mixed.cu)
   yoke_unit(mixed_units ordered mixed ${ordered} transfer/collectives.cu)
   yoke_program(tests mixed UNITS ${mixed_units} LIBRARIES test_main)
-  set(portable_mixed ${portable})
-  list(REMOVE_ITEM portable_mixed algorithm/numbers.cu) # Each backend alone has run it.
-  add_source_tests(mixed tests_mixed SOURCES ${portable_mixed} device/mixed.cu
+  add_source_tests(mixed tests_mixed SOURCES ${basics} ${ordered} range/views.cu transfer/collectives.cu device/mixed.cu
     ENVIRONMENT ${on_rig} "VRIG=rtx4090 rtx3080 t4")
 endif()
 
