@@ -13,6 +13,7 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
+YOKE_ON_DEMAND
 bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given);
 
 } // namespace YOKE_ABI
@@ -48,6 +49,7 @@ inline bool lines_up(const partition& a, const partition& b) {
 }
 
 /// Chooses a new split for vectors that line up, from the work that has run on them.
+YOKE_ON_DEMAND
 class rebalancer {
 public:
   rebalancer(runtime& pool, std::span<storage* const> vectors) : pool_(pool), vectors_(vectors) {
@@ -176,13 +178,14 @@ private:
   }
 };
 
-YOKE_INLINE bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given) {
+YOKE_INLINE_ON_DEMAND
+bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given) {
   runtime& owner = runtime_of(pool);
   const auto lock = owner.lock();
   std::vector<storage*> vectors;
   for (storage* v : given) {
     v->require_pool(owner);
-    if (v->partition.total() > 0 && std::ranges::count(vectors, v) == 0) vectors.push_back(v);
+    if (v->partition.total() > 0 && !contains(vectors, v)) vectors.push_back(v);
   }
   owner.wait();
   return !vectors.empty() && rebalancer(owner, vectors).run();

@@ -12,10 +12,12 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 /// Adds the copies that bring elements [first, first + count) of `from` to one place.
+YOKE_ON_DEMAND
 void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
                   flow::target to);
 
 /// Moves all of the vectors or none.
+YOKE_ON_DEMAND
 void move_vectors(runtime& pool, std::span<storage* const> vectors,
                   std::span<const partition> next);
 
@@ -50,8 +52,9 @@ void redistribute(pool_base& pool, sharded_vector<T>& x, const partition& where)
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
-                              flow::target to) {
+YOKE_INLINE_ON_DEMAND
+void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
+                  flow::target to) {
   for (std::size_t d = 0; d < from.data.size(); ++d) {
     const std::size_t begin = std::max(first, from.partition.offset(d)),
                       end = std::min(first + count, from.partition.offset(d + 1));
@@ -70,8 +73,9 @@ inline partition changed_shards(const partition& now, const partition& next) {
   return partition(std::move(counts));
 }
 
-YOKE_INLINE void move_vectors(runtime& pool, std::span<storage* const> vectors,
-                              std::span<const partition> next) {
+YOKE_INLINE_ON_DEMAND
+void move_vectors(runtime& pool, std::span<storage* const> vectors,
+                  std::span<const partition> next) {
   std::vector<std::unique_ptr<storage>> fresh;
   exchange copies;
   for (std::size_t v = 0; v < vectors.size(); ++v) {

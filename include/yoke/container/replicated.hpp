@@ -121,8 +121,7 @@ private:
   detail::shards shards_;
 
   explicit replicated_view(detail::shards buffers) : shards_(std::move(buffers)) {
-    if (std::ranges::min(shards_.partition.counts()) !=
-        std::ranges::max(shards_.partition.counts()))
+    if (detail::any_where(shards_.partition.counts(), [&](std::size_t n) { return n != size(); }))
       throw invalid_argument("the buffers of a replicated_view must have one length, but have " +
                              detail::partition_text(shards_.partition) + ".");
   }

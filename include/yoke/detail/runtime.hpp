@@ -44,8 +44,8 @@ struct device_properties {
 class runtime : public std::enable_shared_from_this<runtime> {
 public:
   /// Starts the devices.
-  runtime(const pool_options& options, std::shared_ptr<any_policy> policy,
-          std::shared_ptr<any_reducer> reducer, gpu_filter filter = {});
+  runtime(const pool_options& options, std::shared_ptr<any_policy> policy, pool_reducer reducer,
+          gpu_filter filter = {});
   ~runtime();
 
   /// Keeps other threads out of the pool. A thread may lock it again while it holds the lock.
@@ -95,6 +95,7 @@ public:
 
   /// Issues transfers between devices, in stream order. The work that `meanwhile` issues runs
   /// beside them, and must neither write their sources nor touch their targets.
+  YOKE_ON_DEMAND
   void send(const std::string& name, const exchange& e,
             const std::function<void()>& meanwhile = {});
 
@@ -166,7 +167,7 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 YOKE_INLINE runtime::runtime(const pool_options& options, std::shared_ptr<any_policy> policy,
-                             std::shared_ptr<any_reducer> reducer, gpu_filter filter)
+                             pool_reducer reducer, gpu_filter filter)
     : policy_(std::move(policy)), devices_(device_set::start(options, std::move(filter))),
       transfers_(devices_, std::move(reducer)), collector_(devices_) {
   for (const std::size_t i : devices_.everyone())
@@ -199,7 +200,7 @@ YOKE_INLINE void runtime::synchronize() {
       devices_[i].link.sampler.read();
       collector_.read_ended(devices_[i]);
     }
-    if (devices_.state.watching) transfers_.deadlines.look();
+    if (devices_.state.watching) devices_.state.watch();
   });
   has_exchanged_ = false;
 }
@@ -345,8 +346,9 @@ YOKE_INLINE partition runtime::one_each() const {
   return partition(std::vector<std::size_t>(size(), 1));
 }
 
-YOKE_INLINE void runtime::send(const std::string& name, const exchange& e,
-                               const std::function<void()>& meanwhile) {
+YOKE_INLINE_ON_DEMAND
+void runtime::send(const std::string& name, const exchange& e,
+                   const std::function<void()>& meanwhile) {
   if (e.flows.empty()) return meanwhile ? meanwhile() : void();
   const nvtx_range range(name);
   has_exchanged_ = size() > 1;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/search.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/policy.hpp>
 
@@ -38,6 +39,10 @@ inline std::size_t bytes_needed(const workload& work, std::size_t items) {
 }
 
 std::vector<std::size_t> available_memory(device_span devices);
+
+inline bool has_any_memory(device_span devices) {
+  return any_where(devices, [](const device_info& d) { return d.available_memory > 0; });
+}
 
 /// Reports that the devices, which hold `held` items each, cannot take the work.
 [[noreturn]] void throw_shortfall(device_span devices, const workload& work,

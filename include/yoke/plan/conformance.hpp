@@ -62,8 +62,7 @@ std::string check_case(Policy& policy, device_span devices, const workload& work
     } catch (const capacity_error& refusal) { // Right only if the devices that it may use are full.
       std::vector<device_cost> device_costs(devices.size(), {.cap = 1});
       if constexpr (!has_split<Policy>)
-        if (std::ranges::any_of(devices, &device_info::available_memory))
-          device_costs = device_costs_of(policy, devices, work);
+        if (has_any_memory(devices)) device_costs = device_costs_of(policy, devices, work);
       std::size_t room = 0;
       for (std::size_t i = 0; i < devices.size(); ++i)
         if (devices[i].available_memory > 0)

@@ -27,7 +27,7 @@ YOKE_INLINE std::vector<double> memory_weighted::weights(std::span<const device_
                                                          const workload& work) const {
   const std::vector<std::size_t> bytes = detail::available_memory(devices);
   std::vector<double> weights(bytes.begin(), bytes.end());
-  if (std::ranges::none_of(devices, &device_info::available_memory)) {
+  if (!detail::has_any_memory(devices)) {
     if (work.items > 0) detail::throw_shortfall(devices, work, bytes);
     weights.assign(devices.size(), 1.0);
   }

@@ -2,6 +2,7 @@
 
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/floating.hpp>
+#include <yoke/detail/plan/search.hpp>
 #include <yoke/detail/plan/speed_curve.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/policy.hpp>
@@ -85,12 +86,14 @@ inline std::vector<double> prior_speeds(device_span devices, const workload& wor
 
 /// What each device's speeds are filed under: its UUID or else its name, and a count if it repeats.
 inline std::vector<std::string> speed_keys(device_span devices) {
-  std::map<std::string, std::size_t> seen;
   std::vector<std::string> keys;
-  keys.reserve(devices.size());
-  for (const device_info& device : devices) {
+  for (const device_info& device : devices)
     keys.push_back(lower(device.uuid.empty() ? device.name : device.uuid));
-    if (const std::size_t count = ++seen[keys.back()]; count > 1) keys.back() += text({"#", count});
+  for (std::size_t i = keys.size(); i-- > 0;) {
+    std::size_t count = 1;
+    for (std::size_t earlier = 0; earlier < i; ++earlier)
+      count += keys[earlier] == keys[i];
+    if (count > 1) keys[i] += text({"#", count});
   }
   return keys;
 }
@@ -140,8 +143,9 @@ YOKE_INLINE void throughput_weighted::observe(std::span<const device_info> devic
     t.seconds = std::max(t.seconds, 1e-9);
     if (t.items > 0) speeds.devices[keys[t.device]].add(size, t, devices[t.device].latency);
   }
-  if (table_.size() > most_names)
-    table_.erase(std::ranges::min_element(table_, {}, [](auto& e) { return e.second.last_use; }));
+  if (table_.size() <= most_names) return;
+  const auto is_older = [](auto& a, auto& b) { return a.second.last_use < b.second.last_use; };
+  table_.erase(std::min_element(table_.begin(), table_.end(), is_older));
 }
 
 YOKE_INLINE bool throughput_weighted::knows(std::span<const device_info> devices,
@@ -152,7 +156,8 @@ YOKE_INLINE bool throughput_weighted::knows(std::span<const device_info> devices
     const std::optional<int> timed = curve->nearest(size);
     return timed && std::abs(*timed - size) <= detail::speed_curve::reach;
   };
-  return std::ranges::count(curves, nullptr) == 0 && std::ranges::any_of(curves, is_near);
+  return std::count(curves.begin(), curves.end(), nullptr) == 0 &&
+         detail::any_where(curves, is_near);
 }
 
 YOKE_INLINE void throughput_weighted::save(const std::string& file) const {
@@ -183,7 +188,8 @@ throughput_weighted::price_joining(std::vector<cost>& costs, detail::device_span
                                    const std::vector<const detail::speed_curve*>& curves,
                                    std::size_t items) {
   const auto alone = [&](cost c) { return c.fixed + c.per_item * static_cast<double>(items); };
-  const cost& best = *std::ranges::min_element(costs, {}, alone);
+  const cost& best = *std::min_element(costs.begin(), costs.end(),
+                                       [&](cost a, cost b) { return alone(a) < alone(b); });
   for (std::size_t i = 0; i < costs.size(); ++i) {
     if (&costs[i] == &best) continue;
     costs[i].fixed += devices[i].latency;

@@ -21,14 +21,21 @@ public:
   device_pool() : device_pool(pool_options{}) {}
 
   explicit device_pool(pool_options options, Policy policy = {}, Reducer routes = {})
-      : pool_base(std::move(options), any_policy(std::move(policy)),
-                  any_reducer(std::move(routes))) {}
+      : pool_base(std::move(options), any_policy(std::move(policy)), erased(std::move(routes))) {}
 
   /// It has observed all work that has ended. Do not use it while another thread calls the pool.
   [[nodiscard]] Policy& policy() { return held(); }
   [[nodiscard]] const Policy& policy() const { return held(); }
 
 private:
+  static detail::pool_reducer erased(Reducer routes) {
+    detail::pool_reducer held{std::make_shared<any_reducer>(std::move(routes))};
+    if constexpr (!std::is_same_v<Reducer, auto_reducer> &&
+                  !std::is_same_v<Reducer, host_staged_reducer>)
+      held.test = detail::transfer_engine::test_reducer;
+    return held;
+  }
+
   [[nodiscard]] Policy& held() const {
     if constexpr (std::is_same_v<Policy, any_policy>) {
       return current_policy();

@@ -93,7 +93,7 @@ public:
   void on_progress(progress_callback callback);
 
 protected:
-  pool_base(pool_options options, any_policy policy, any_reducer reducer);
+  pool_base(pool_options options, any_policy policy, detail::pool_reducer reducer);
   pool_base(pool_base&&) noexcept = default;
   pool_base& operator=(pool_base&&) noexcept = default;
   ~pool_base() = default;
@@ -211,9 +211,9 @@ YOKE_INLINE void pool_base::on_progress(progress_callback callback) {
 }
 
 YOKE_INLINE pool_base::pool_base(pool_options options, any_policy given_policy,
-                                 any_reducer given_reducer) {
+                                 detail::pool_reducer reducer) {
   auto policy = std::make_shared<any_policy>(std::move(given_policy));
-  auto reducer = std::make_shared<any_reducer>(std::move(given_reducer));
+
   detail::validate_options(options);
   const auto should_defer = detail::deferred_start::is_wanted;
   if (should_defer != nullptr && detail::is_default_selection(options) && should_defer() &&

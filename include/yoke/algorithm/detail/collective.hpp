@@ -138,6 +138,7 @@ public:
     exchange_.combine_fns.push_back(combine_fn_for<T>(op));
   }
 
+  YOKE_ON_DEMAND
   void run(const std::string& name);
 
 private:
@@ -169,7 +170,8 @@ YOKE_INLINE std::vector<flow::target> collective_call::every_copy(const shards& 
   return targets;
 }
 
-YOKE_INLINE void collective_call::run(const std::string& name) {
+YOKE_INLINE_ON_DEMAND
+void collective_call::run(const std::string& name) {
   if (used_ == nullptr || used_->total() > 0) return pool_.send(name, exchange_);
   if (std::ranges::count(exchange_.flows, operation::other, &flow::op) > 0)
     throw invalid_argument("no device had items, and the operator has no known identity, so " +

@@ -166,7 +166,10 @@ YOKE_INLINE void shards::download(void* target, const yoke::partition& which,
 }
 
 YOKE_INLINE bool has_memory(runtime& pool, const std::vector<std::size_t>& bytes) {
-  return std::ranges::equal(bytes, available_memory(pool.infos()), std::less_equal{});
+  const device_span devices = pool.infos();
+  for (std::size_t i = 0; i < devices.size(); ++i)
+    if (bytes[i] > devices[i].available_memory) return false;
+  return true;
 }
 
 YOKE_INLINE void require_memory(runtime& pool, std::string_view what,

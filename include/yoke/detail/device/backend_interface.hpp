@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/search.hpp>
 #include <yoke/device/backend.hpp>
 
 #include <algorithm>
@@ -84,7 +85,7 @@ inline namespace YOKE_ABI {
 YOKE_INLINE void backend::repeat(std::byte* to, std::span<const std::byte> pattern,
                                  std::size_t count, stream_handle stream) {
   const std::size_t bytes = pattern.size() * count;
-  if (std::ranges::count(pattern, pattern[0]) == std::ssize(pattern))
+  if (!any_where(pattern, [&](std::byte b) { return b != pattern[0]; }))
     return fill(to, pattern[0], bytes, stream);
   for (std::size_t i = 0; i < pattern.size(); ++i)
     fill(to + i, pattern[i], 1, stream);

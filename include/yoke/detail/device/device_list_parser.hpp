@@ -28,7 +28,7 @@ inline std::string plain_pci_id(std::string_view id) {
     field.remove_prefix(std::min(field.find_first_not_of('0'), field.size()));
     out += lower(field) + ":";
   }
-  return std::ranges::count(out, ':') == 2 ? ":" + out : out;
+  return std::count(out.begin(), out.end(), ':') == 2 ? ":" + out : out;
 }
 
 class device_list_parser {
@@ -101,12 +101,10 @@ private:
       for (unsigned i = *first; i <= *last; ++i)
         chosen_.push_back({.gpu = static_cast<int>(i)});
     } else if (entry.starts_with("gpu-")) {
-      add_match([&](const device_info& gpu) { return lower(gpu.uuid).starts_with(entry); });
+      add_match(entry, true);
     } else if (entry.find(':') != entry.npos &&
                entry.find_first_not_of("0123456789abcdef:.") == entry.npos) {
-      add_match([&](const device_info& gpu) {
-        return plain_pci_id(gpu.pci_bus_id) == plain_pci_id(entry);
-      });
+      add_match(plain_pci_id(entry), false);
     } else {
       refuse(
           "is not a device. Write an ordinal (0), a range (2-3), a UUID prefix (GPU-8f3a), a PCI "
@@ -122,13 +120,16 @@ private:
     chosen_.push_back({.threads = threads});
   }
 
-  template <class Matches>
-  void add_match(Matches matches) {
-    const auto& gpus = visible_.gpus;
-    if (std::ranges::count_if(gpus, matches) > 1) refuse("matches several GPUs. Write more of it");
-    const auto found = std::ranges::find_if(gpus, matches);
-    if (found == gpus.end()) refuse_absent();
-    chosen_.push_back({.gpu = static_cast<int>(found - gpus.begin())});
+  /// Adds the one GPU whose UUID starts with `id`, or else whose plain PCI id is `id`.
+  void add_match(std::string_view id, bool is_uuid) {
+    int found = -1;
+    for (const device_info& gpu : visible_.gpus) {
+      if (is_uuid ? !lower(gpu.uuid).starts_with(id) : plain_pci_id(gpu.pci_bus_id) != id) continue;
+      if (found >= 0) refuse("matches several GPUs. Write more of it");
+      found = static_cast<int>(&gpu - visible_.gpus.data());
+    }
+    if (found < 0) refuse_absent();
+    chosen_.push_back({.gpu = found});
   }
 };
 

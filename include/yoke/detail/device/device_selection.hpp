@@ -7,11 +7,11 @@
 #include <yoke/detail/device/worker_threads.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/floating.hpp>
+#include <yoke/detail/plan/search.hpp>
 #include <yoke/device/options.hpp>
 #include <yoke/plan/device_info.hpp>
 
 #include <algorithm>
-#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -32,7 +32,8 @@ struct device_selection {
 struct gpu_filter {
   /// The ordinals that a default pool may take; empty for all. With any, it never takes the CPU.
   std::vector<int> allowed{};
-  std::map<int, int> failures{}; ///< By ordinal, the CUDA error of an earlier attempt to start.
+  /// By ordinal, the CUDA error of an earlier attempt to start that GPU, or 0. It may be short.
+  std::vector<int> failures{};
 };
 
 /// Throws if a number in the options is out of range.
@@ -133,9 +134,10 @@ YOKE_INLINE std::size_t budget_of(std::size_t free_bytes, std::size_t sharers,
 /// Devices on one GPU divide its memory, and CPU devices and integrated GPUs divide the system's.
 inline void set_budgets(std::vector<device_info>& members, const pool_options& options) {
   for (device_info& member : members) {
-    const auto sharers = std::ranges::count(members, memory_name(member), memory_name);
-    member.available_memory =
-        budget_of(member.available_memory, static_cast<std::size_t>(sharers), options);
+    std::size_t sharers = 0;
+    for (const device_info& other : members)
+      sharers += memory_name(other) == memory_name(member);
+    member.available_memory = budget_of(member.available_memory, sharers, options);
   }
 }
 
@@ -157,31 +159,35 @@ YOKE_INLINE device_selection select_devices(const pool_options& options, const g
   std::vector<choice> chosen =
       device_list_parser(visible, is_given ? "pool_options::devices" : "YOKE_DEVICES")
           .parse(r.is_default ? "all" : std::string_view(list));
-  if (!filter.allowed.empty()) {
-    std::erase_if(chosen,
-                  [&](const choice& c) { return std::ranges::count(filter.allowed, c.gpu) == 0; });
-    r.is_default = false;
-  }
+  if (!filter.allowed.empty()) r.is_default = false;
+  const auto is_allowed = [&](int gpu) {
+    return filter.allowed.empty() || contains(filter.allowed, gpu);
+  };
   if (has_gpu && environment("CUDA_VISIBLE_DEVICE"))
     r.notes.emplace_back(
         "CUDA_VISIBLE_DEVICE is set, but has no effect: CUDA reads CUDA_VISIBLE_DEVICES.");
 
-  std::vector<device_info*> wanted;
-  for (device_info& gpu : visible.gpus) {
-    const auto names_it = [&](const choice& c) { return c.gpu == gpu.ordinal && c.named; };
-    if (std::ranges::count(chosen, gpu.ordinal, &choice::gpu) == 0) continue;
-    wanted.push_back(&gpu);
-    if (std::ranges::none_of(chosen, names_it)) r.skippable.push_back(gpu.ordinal);
-    if (filter.failures.contains(gpu.ordinal)) note_failure(gpu, filter.failures.at(gpu.ordinal));
+  std::vector<std::size_t> wanted;
+  for (std::size_t i = 0; i < visible.gpus.size(); ++i) {
+    device_info& gpu = visible.gpus[i];
+    const auto picks_it = [&](const choice& c) { return c.gpu == gpu.ordinal; };
+    const auto names_it = [&](const choice& c) { return picks_it(c) && c.named; };
+    if (!is_allowed(gpu.ordinal) || !any_where(chosen, picks_it)) continue;
+    wanted.push_back(i);
+    if (!any_where(chosen, names_it)) r.skippable.push_back(gpu.ordinal);
+    if (i < filter.failures.size() && filter.failures[i] != 0)
+      note_failure(gpu, filter.failures[i]);
   }
-  worker_threads starters(
-      wanted.size()); // Contexts are slow to make, and the caller's must not change.
+  // Each GPU gets a thread, since contexts are slow to make and the caller's must not change.
+  worker_threads starters(wanted.size());
   starters.run(starters.everyone(), [&](std::size_t i) {
-    try_gpu(*wanted[i], std::ranges::count(r.skippable, wanted[i]->ordinal) > 0);
+    device_info& gpu = visible.gpus[wanted[i]];
+    try_gpu(gpu, contains(r.skippable, gpu.ordinal));
   });
 
   std::string reasons = visible.why_none;
   for (const choice& c : chosen) {
+    if (!is_allowed(c.gpu)) continue;
     if (c.gpu < 0) {
       add_cpu(r, c.threads, std::ssize(wanted));
       continue;

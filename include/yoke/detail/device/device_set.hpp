@@ -85,11 +85,15 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 YOKE_INLINE device_set device_set::start(const pool_options& options, gpu_filter filter) {
+  constexpr int unknown_error = 999; // This is cudaErrorUnknown.
   for (;;) {
     try {
       return {options, filter};
     } catch (const skippable_failure& failure) {
-      filter.failures[failure.ordinal()] = failure.code();
+      const auto gpu = static_cast<std::size_t>(failure.ordinal());
+      while (filter.failures.size() <= gpu)
+        filter.failures.push_back(0);
+      filter.failures[gpu] = failure.code() != 0 ? failure.code() : unknown_error;
     }
   }
 }
@@ -99,14 +103,13 @@ YOKE_INLINE device_set::device_set(pool_options given, const gpu_filter& filter)
       workers_(chosen.members.size()), devices_(chosen.members.size()) {
   for (const device_info& member : chosen.members)
     backends_.push_back(make_backend(member, state));
-  const auto first_gpu = std::ranges::find(chosen.members, device_kind::gpu, &device_info::kind);
-  if (first_gpu != chosen.members.end())
-    coordinator_ = static_cast<std::size_t>(first_gpu - chosen.members.begin());
+  const auto is_gpu = [](const device_info& d) { return d.kind == device_kind::gpu; };
+  coordinator_ = index_where(chosen.members, is_gpu) % size(); // The first GPU, or else device 0.
   try {
     open();
   } catch (const device_error& problem) {
     close();
-    if (std::ranges::count(chosen.skippable, problem.ordinal()) == 0) throw;
+    if (!contains(chosen.skippable, problem.ordinal())) throw;
     throw skippable_failure(problem);
   } catch (...) {
     close();
@@ -138,8 +141,9 @@ YOKE_INLINE void device_set::finally(function_ref<void()> work) noexcept {
 YOKE_INLINE std::size_t device_set::pin(std::size_t gpus) {
   constexpr std::size_t most_each = std::size_t{32} << 20, most_in_all = std::size_t{256} << 20;
   constexpr std::size_t least_each = 2 * host_link::ring_size * 64;
-  const std::size_t budget =
-      std::ranges::max(chosen.members, {}, &device_info::available_memory).available_memory;
+  std::size_t budget = 0;
+  for (const device_info& member : chosen.members)
+    budget = std::max(budget, member.available_memory);
   std::size_t each = std::max(std::min({most_each, most_in_all / gpus, budget}), least_each);
   backend& api = *backends_[coordinator_];
   const auto attempt = [&] {
@@ -169,8 +173,8 @@ YOKE_INLINE void device_set::open() {
   if (gpus > 0)
     workers_.run({&coordinator_, 1}, [&](std::size_t) {
       ranges.gpu = backends_[coordinator_].get();
-      ranges.has_concurrent_managed_access =
-          std::ranges::all_of(backends_, &backend::has_concurrent_managed_access);
+      ranges.has_concurrent_managed_access = !any_where(
+          backends_, [](const auto& api) { return !api->has_concurrent_managed_access(); });
       each = pin(gpus);
     });
   const std::size_t cores_each =
@@ -185,7 +189,7 @@ YOKE_INLINE void device_set::open() {
       devices_[i]->measure();
     } catch (const capacity_error& shortfall) {
       constexpr int out_of_memory = 2; // This is cudaErrorMemoryAllocation.
-      if (std::ranges::count(chosen.skippable, chosen.members[i].ordinal) == 0) throw;
+      if (!contains(chosen.skippable, chosen.members[i].ordinal)) throw;
       throw device_error(shortfall.what(), chosen.members[i].ordinal, out_of_memory);
     }
   });

@@ -10,7 +10,6 @@
 #include <array>
 #include <cstddef>
 #include <cstring>
-#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -64,13 +63,20 @@ public:
   void reset() noexcept;
 
 private:
+  /// A stream's last use of the user's own pinned or managed memory.
+  struct direct_use {
+    const stream* in;
+    event last;
+  };
+
   std::array<slot, ring_size> up_, down_;
   std::size_t slot_bytes_, next_up_ = 0, next_down_ = 0, helper_count_;
-  std::map<stream*, event>
-      direct_; // Each stream's last use of the user's pinned or managed memory.
+  std::vector<direct_use> direct_;
   std::optional<worker_threads> helpers_;
 
   void copy_directly(std::byte* to, const std::byte* from, std::size_t bytes, stream& s);
+
+  void note_direct_use(stream& s);
 
   void settle(slot& s);
 
@@ -103,8 +109,7 @@ YOKE_INLINE void host_link::upload(std::byte* to, const std::byte* from, std::si
   if (slot_bytes_ == 0 || kind == memory_kind::managed) return copy_directly(to, from, bytes, in);
   if (kind == memory_kind::pinned) {
     sampler.upload(to, from, bytes, in);
-    direct_[&in] = in.record();
-    return;
+    return note_direct_use(in);
   }
   for (std::size_t at = 0; at < bytes; at += slot_bytes_) {
     const std::size_t n = std::min(slot_bytes_, bytes - at);
@@ -164,7 +169,14 @@ YOKE_INLINE void host_link::reset() noexcept {
 YOKE_INLINE void host_link::copy_directly(std::byte* to, const std::byte* from, std::size_t bytes,
                                           stream& s) {
   s.copy(to, from, bytes);
-  if (slot_bytes_ != 0) direct_[&s] = s.record();
+  if (slot_bytes_ != 0) note_direct_use(s);
+}
+
+YOKE_INLINE void host_link::note_direct_use(stream& s) {
+  event use = s.record();
+  for (direct_use& earlier : direct_)
+    if (earlier.in == &s) return std::swap(earlier.last, use);
+  direct_.push_back({&s, std::move(use)});
 }
 
 YOKE_INLINE void host_link::settle(slot& s) {

@@ -8,7 +8,6 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <exception>
 #include <numeric>
 #include <span>
@@ -52,7 +51,7 @@ private:
   };
 
   std::vector<std::size_t> everyone_;
-  std::deque<member> members_;
+  std::vector<member> members_;
   const task* work_ = nullptr; // Null tells a member to leave.
   std::atomic<std::uint32_t> running_{0};
 
@@ -74,13 +73,11 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE worker_threads::worker_threads(std::size_t size) : everyone_(size) {
+YOKE_INLINE worker_threads::worker_threads(std::size_t size) : everyone_(size), members_(size) {
   std::iota(everyone_.begin(), everyone_.end(), std::size_t{0});
   try {
-    for (const std::size_t i : everyone_) {
-      member& added = members_.emplace_back();
-      added.thread = std::thread([this, i, &added] { serve(i, added); });
-    }
+    for (const std::size_t i : everyone_)
+      members_[i].thread = std::thread([this, i] { serve(i, members_[i]); });
   } catch (...) {
     dismiss();
     throw;

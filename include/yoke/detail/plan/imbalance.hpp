@@ -4,7 +4,7 @@
 #include <yoke/plan/policy.hpp>
 
 #include <algorithm>
-#include <functional>
+#include <array>
 #include <string>
 #include <vector>
 
@@ -13,40 +13,34 @@ namespace yoke::detail {
 /// Says where devices differ by more than a quarter, and what each policy would make of that.
 inline std::vector<std::string> describe_imbalance(device_span devices) {
   constexpr double even_enough = 0.75;
-  const auto count = static_cast<double>(devices.size());
-  const auto memory = [](const device_info& d) { return static_cast<double>(d.available_memory); };
-  const auto sum = [&](auto value) {
-    double total = 0;
-    for (const device_info& d : devices)
-      total += std::invoke(value, d);
-    return total;
+  constexpr std::array measures{"memory", "FLOPS", "memory bandwidth"};
+  const auto measure = [&](std::size_t which, std::size_t d) {
+    if (which == 0) return static_cast<double>(devices[d].available_memory);
+    return which == 1 ? devices[d].flops : devices[d].memory_bandwidth;
   };
   std::vector<std::string> lines;
-  const auto compare = [&](const char* what, auto value, auto gain) {
-    const auto [low, high] = std::ranges::minmax_element(devices, {}, value);
-    const double least = std::invoke(value, *low), ratio = least / std::invoke(value, *high);
-    if (!is_finite(ratio) || least <= 0 || ratio >= even_enough) return;
-    lines.push_back(
-        text({"Imbalance in ", what, ": ",
-              device_text(static_cast<std::size_t>(low - devices.begin()), *low), " has ",
-              decimal(ratio, 2), " of the best. ", gain(least, sum(value) / (count * least))}));
-  };
-  if (devices.empty()) return lines;
-  compare("memory", memory, [](double /*least*/, double gain) {
-    return text({"memory_weighted fits ", decimal(gain, 2), "x the batch that equal shares do."});
-  });
-  const auto compare_speed = [&](const char* what, double device_info::* speed) {
-    compare(what, speed, [&](double least, double gain) {
-      double slowest = 0; // The time of one unit of work, split by memory.
-      for (const device_info& d : devices)
-        slowest = std::max(slowest, memory(d) / sum(memory) / (d.*speed));
-      return text({"Where that is the bound, throughput_weighted is ", decimal(gain, 2),
-                   "x as fast as equal_split, and memory_weighted ",
-                   decimal(1 / (count * least * slowest), 2), "x."});
-    });
-  };
-  compare_speed("FLOPS", &device_info::flops);
-  compare_speed("memory bandwidth", &device_info::memory_bandwidth);
+  for (std::size_t m = 0; m < measures.size() && !devices.empty(); ++m) {
+    std::size_t worst = 0;
+    double best = 0, sum = 0, memory = 0;
+    double slowest = 0; // The longest time that a device takes for work the size of its memory.
+    for (std::size_t d = 0; d < devices.size(); ++d) {
+      if (measure(m, d) < measure(m, worst)) worst = d;
+      best = std::max(best, measure(m, d));
+      sum += measure(m, d);
+      memory += measure(0, d);
+      slowest = std::max(slowest, measure(0, d) / measure(m, d));
+    }
+    const double least = measure(m, worst), equal = static_cast<double>(devices.size()) * least;
+    if (!is_finite(least / best) || least <= 0 || least / best >= even_enough) continue;
+    const std::string gain = decimal(sum / equal, 2);
+    lines.push_back(text({"Imbalance in ", measures[m], ": ", device_text(worst, devices[worst]),
+                          " has ", decimal(least / best, 2), " of the best. "}));
+    lines.back() += m == 0
+                        ? text({"memory_weighted fits ", gain, "x the batch that equal shares do."})
+                        : text({"Where that is the bound, throughput_weighted is ", gain,
+                                "x as fast as equal_split, and memory_weighted ",
+                                decimal(memory / (equal * slowest), 2), "x."});
+  }
   return lines;
 }
 

@@ -99,13 +99,14 @@ YOKE_INLINE void speed_point::add(const timing& sample, double latency) {
     if (std::min(newest, previous) > 1.1 || std::max(newest, previous) < 0.9)
       kept_ = std::min<std::size_t>(kept_, 1);
   }
-  std::shift_right(recent_.begin(), recent_.end(), 1);
+  std::copy_backward(recent_.begin(), recent_.end() - 1, recent_.end());
   recent_[0] = sample.seconds;
   kept_ = std::min(kept_ + 1, recent_.size());
 
   auto sorted = recent_;
-  std::fill(sorted.begin() + static_cast<std::ptrdiff_t>(kept_), sorted.end(), 1e300);
-  std::ranges::sort(sorted);
+  for (std::size_t i = 1; i < kept_; ++i)
+    for (std::size_t j = i; j > 0 && sorted[j] < sorted[j - 1]; --j)
+      std::swap(sorted[j], sorted[j - 1]);
   seconds = sorted[(kept_ - 1) / 2];
   items = n;
   warm = warm || sample.warm;
@@ -116,9 +117,10 @@ YOKE_INLINE void speed_curve::add(int size, const timing& sample, double latency
   point.idle = 0;
   ++point.samples;
   point.add(sample, latency);
-  const speed_point& smallest = std::ranges::find_if(points, [](const auto& entry) {
-                                  return entry.second.items > 0;
-                                })->second;
+  auto first = points.begin();
+  while (first->second.items == 0)
+    ++first;
+  const speed_point& smallest = first->second;
   if (point.warm && smallest.warm && point.items >= 2 * smallest.items)
     point.fixed = intercept(smallest.items, smallest.seconds, point.items, point.seconds);
 }

@@ -1,9 +1,9 @@
 // Lets a cluster deal out a machine's GPUs before any rank has made a context on them.
 #pragma once
 
+#include <yoke/detail/transfer/transfer_engine.hpp>
 #include <yoke/device/options.hpp>
 #include <yoke/plan/any_policy.hpp>
-#include <yoke/transfer/any_reducer.hpp>
 
 #include <memory>
 #include <mutex>
@@ -19,7 +19,7 @@ struct deferred_start {
 
   pool_options options;
   std::shared_ptr<any_policy> policy;
-  std::shared_ptr<any_reducer> reducer;
+  pool_reducer reducer;
   std::mutex mutex; ///< The first use may come from several threads at once.
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <yoke/detail/plan/imbalance.hpp>
+#include <yoke/detail/plan/search.hpp>
 #include <yoke/detail/schedule/work_history.hpp>
 #include <yoke/pool/report.hpp>
 
@@ -82,8 +83,9 @@ inline std::string advise_smaller_pool(const work_history& history, device_span 
   const double now = time_on(all, history, devices);
   double least = 0.9 * now;
   for (const std::size_t i : all) {
-    std::vector<std::size_t> others = all;
-    std::erase(others, i);
+    std::vector<std::size_t> others;
+    for (const std::size_t other : all)
+      if (other != i) others.push_back(other);
     for (const auto& members : {std::vector{i}, others}) {
       const double seconds = time_on(members, history, devices);
       if (seconds >= least) continue;
@@ -110,7 +112,7 @@ inline std::string advise_split(const work_report& work, const work_record& reco
   const auto is_full = [](const work_record::share& s) {
     return s.last.items > 0 && s.last.items == s.fit;
   };
-  if (std::ranges::any_of(record.shares, is_full)) return "workload::multi_pass" + gain;
+  if (any_where(record.shares, is_full)) return "workload::multi_pass" + gain;
   if (record.kind == split_kind::resident)
     return text({learns ? "" : "throughput_weighted and ", "yoke::rebalance", gain});
   return learns ? "" : "throughput_weighted" + gain;
@@ -127,12 +129,14 @@ inline void explain(pool_report& report, const work_history& history, bool learn
     if (record.timed_calls > 0) longest.insert(place, &record);
     if (longest.size() > most_listed) longest.pop_back();
   }
+  const auto advise = [&](std::string line) {
+    if (!line.empty()) report.advice.push_back(std::move(line));
+  };
   for (const work_record* record : longest) {
     report.work.push_back(explain(*record, learns));
-    report.advice.push_back(advise_split(report.work.back(), *record, learns));
+    advise(advise_split(report.work.back(), *record, learns));
   }
-  report.advice.push_back(advise_smaller_pool(history, report.devices));
-  std::erase(report.advice, "");
+  advise(advise_smaller_pool(history, report.devices));
 }
 
 } // namespace yoke::detail

@@ -46,8 +46,7 @@ public:
         target.in.wait_for(ready != nullptr ? *ready : starts_[from.device]);
         target.api.copy_from_peer(to.data, source.info.ordinal, from.data, bytes,
                                   target.in.handle());
-        if (std::ranges::count(readers_[from.device], to.device) == 0)
-          readers_[from.device].push_back(to.device);
+        if (!contains(readers_[from.device], to.device)) readers_[from.device].push_back(to.device);
       } else {
         staged.push_back(to);
       }

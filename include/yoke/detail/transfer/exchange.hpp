@@ -22,8 +22,7 @@ struct fold_rows {
 
 /// A device's place among the sources, or their number.
 inline std::size_t row_of(const flow& f, std::size_t device) {
-  return static_cast<std::size_t>(std::ranges::find(f.sources, device, &flow::source::device) -
-                                  f.sources.begin());
+  return index_where(f.sources, [&](const flow::source& s) { return s.device == device; });
 }
 
 /// Enqueues a fold in the main stream of the selected device.

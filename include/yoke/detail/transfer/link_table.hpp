@@ -129,7 +129,7 @@ YOKE_INLINE link_info& link_table::between(std::size_t a, std::size_t b) {
 }
 
 YOKE_INLINE bool link_table::has(route way) const {
-  return std::ranges::count(links_, way, &link_info::way) > 0;
+  return any_where(links_, [&](const link_info& link) { return link.way == way; });
 }
 
 YOKE_INLINE void link_table::prove_required() {

@@ -18,12 +18,14 @@ struct port {
 };
 
 /// Rates within measuring error become equal, which keeps equal cards in step.
+YOKE_ON_DEMAND
 void level_rates(std::span<port> ports);
 
 /// The elements that each device owns, so that the busiest link has as little to carry as it can.
 ///
 /// An owner receives its part from every other source and sends the result to every other target.
 /// A card on a slow link comes out owning nothing: it sends the buffer once and receives it once.
+YOKE_ON_DEMAND
 std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports);
 
 } // namespace yoke::detail
@@ -32,16 +34,18 @@ std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports);
 
 namespace yoke::detail {
 
-YOKE_INLINE void level_rates(std::span<port> ports) {
+YOKE_INLINE_ON_DEMAND
+void level_rates(std::span<port> ports) {
   std::vector<port*> order;
   for (port& p : ports)
     order.push_back(&p);
-  std::ranges::sort(order, std::greater{}, &port::rate);
+  std::sort(order.begin(), order.end(), [](port* a, port* b) { return a->rate > b->rate; });
   for (std::size_t i = 1; i < order.size(); ++i)
     if (order[i]->rate > 0.8 * order[i - 1]->rate) order[i]->rate = order[i - 1]->rate;
 }
 
-YOKE_INLINE std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports) {
+YOKE_INLINE_ON_DEMAND
+std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports) {
   struct load { // In buffers, for a device that owns nothing and for one that owns all.
     double none, all;
     [[nodiscard]] double most_within(double allowed) const {

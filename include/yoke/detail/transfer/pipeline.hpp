@@ -23,6 +23,7 @@ struct route_plan {
 /// Carries out flows in rounds. In each, every owner collects a piece of its part from the sources
 /// and folds it, and sends out the piece of two rounds before, so that links never wait for
 /// kernels.
+YOKE_ON_DEMAND
 class pipeline {
 public:
   /// `unit` is the bytes that the slowest link carries in one latency. Allocates, but issues
@@ -45,7 +46,7 @@ public:
     }
 
     // More rounds shorten the pipeline's fill, but issuing one takes about a latency a pair.
-    const double latencies = std::ranges::max(traffic) / unit;
+    const double latencies = *std::max_element(traffic.begin(), traffic.end()) / unit;
     const auto n = static_cast<double>(devices.size());
     const auto rounds = static_cast<std::size_t>(
         std::clamp(std::min(std::sqrt(latencies / n), latencies / (n * n)), 1.0, 1e6));
@@ -92,8 +93,8 @@ private:
     part(const flow& of, const combine_fn* how, std::size_t device, std::size_t first,
          std::size_t n)
         : f(&of), fold(how), owner(device), begin(first), count(n), own_row(row_of(of, device)) {
-      const auto own = std::ranges::find(of.targets, device, &flow::target::device);
-      if (own != of.targets.end()) kept = own->data;
+      for (const flow::target& t : of.targets)
+        if (t.device == device && kept == nullptr) kept = t.data;
     }
 
     [[nodiscard]] bool is_copy() const { return f->sources.size() == 1; }
@@ -150,9 +151,11 @@ private:
   /// In step k every device sends to the k-th after it, so that no link has two users.
   void dispatch(copy_issuer& issuer) {
     const std::size_t n = devices_.size();
-    std::ranges::sort(pending_, {}, [n](const pending_copy& p) {
+    const auto step = [n](const pending_copy& p) {
       return (p.to.front().device + n - p.from.device) % n;
-    });
+    };
+    std::sort(pending_.begin(), pending_.end(),
+              [&](auto& a, auto& b) { return step(a) < step(b); });
     for (const pending_copy& p : pending_)
       issuer.send(p.from, p.to, p.bytes, p.ready);
     pending_.clear();

@@ -42,8 +42,8 @@ inline small_way fastest_way(const flow& f, double unit, bool is_direct, bool ne
 }
 
 /// Over direct links: the first source pulls the rows and folds them, and the targets pull from it.
-inline void reduce_at_root(device_set& devices, link_table& links, const flow& f,
-                           const combine_fn& fold) {
+YOKE_ON_DEMAND
+void reduce_at_root(device_set& devices, link_table& links, const flow& f, const combine_fn& fold) {
   const std::size_t rows = f.sources.size(), bytes = f.count * f.element_bytes;
   device& root = devices[f.sources[0].device];
   std::byte* const room = root.mem.staging();
@@ -71,8 +71,9 @@ inline void reduce_at_root(device_set& devices, link_table& links, const flow& f
 }
 
 /// Through the host, in one of the ways that use a board.
-inline void reduce_in_pinned_slot(device_set& devices, link_table& links, const flow& f,
-                                  const combine_fn& fold, small_way way) {
+YOKE_ON_DEMAND
+void reduce_in_pinned_slot(device_set& devices, link_table& links, const flow& f,
+                           const combine_fn& fold, small_way way) {
   const std::size_t rows = f.sources.size(), bytes = f.count * f.element_bytes;
   device& root = devices[f.sources[0].device]; // Its stream gathers the others' marks into one.
   host_link::slot& slot = root.link.next_outgoing();

@@ -16,6 +16,15 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
+class transfer_engine;
+
+/// A pool's reducer, with the test that it must pass when the pool starts.
+struct pool_reducer {
+  std::shared_ptr<any_reducer> routes;
+  /// Null for a reducer that needs no test, so that a program with only those compiles none.
+  void (*test)(transfer_engine&) = nullptr;
+};
+
 /// Everything that passes between a pool's devices. All of it is stream-ordered.
 class transfer_engine {
 public:
@@ -24,23 +33,27 @@ public:
   std::vector<std::string> notes;
   std::size_t delegated_bytes = 0; ///< Of the buffers whose collectives the reducer took over.
 
-  transfer_engine(device_set& devices, std::shared_ptr<any_reducer> given);
+  transfer_engine(device_set& devices, pool_reducer given);
   transfer_engine(const transfer_engine&) = delete;
   transfer_engine& operator=(const transfer_engine&) = delete;
   ~transfer_engine() { close(); }
 
-  [[nodiscard]] const std::shared_ptr<any_reducer>& reducer() const { return reducer_; }
+  [[nodiscard]] const pool_reducer& reducer() const { return reducer_; }
+
+  /// Tests the links that the reducer wants direct, and its own collectives if it has any.
+  static void test_reducer(transfer_engine& engine);
 
   /// Issues the exchange. What `meanwhile` puts in the main streams runs beside the transfers, and
   /// must not write their sources or touch their targets.
+  YOKE_ON_DEMAND
   void run(const exchange& e, const std::function<void()>& meanwhile = {});
 
 private:
   using user_kernels = std::vector<watchdog::user_kernel>;
 
   device_set& devices_;
-  std::shared_ptr<any_reducer> reducer_;
-  bool offers_collectives_ = reducer_->is_collective();
+  pool_reducer reducer_;
+  bool offers_collectives_ = reducer_.routes->is_collective();
 
   void close() noexcept;
 
@@ -50,8 +63,10 @@ private:
   /// A bound on the seconds that the flows need.
   [[nodiscard]] double slowest_time(std::span<const flow> flows) const;
 
+  YOKE_ON_DEMAND
   [[nodiscard]] std::vector<port> measure_ports() const;
 
+  YOKE_ON_DEMAND
   static std::vector<std::size_t> owners(const exchange& e, std::size_t i,
                                          std::span<const port> ports);
 
@@ -65,6 +80,7 @@ private:
                     user_kernels kernels);
 
   /// The folder of flow `i`. One that applies a user's operator adds its kernels to `kernels`.
+  YOKE_ON_DEMAND
   [[nodiscard]] combine_fn combine_fn_of(const exchange& e, std::size_t i,
                                          user_kernels& kernels) const;
 
@@ -76,6 +92,7 @@ private:
   void prove_reducer();
 
   /// False unless every flow is better reduced in one step.
+  YOKE_ON_DEMAND
   bool run_small(const exchange& e);
 };
 
@@ -89,20 +106,26 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE transfer_engine::transfer_engine(device_set& devices,
-                                             std::shared_ptr<any_reducer> given)
-    : deadlines(devices), links(devices, deadlines, *given), devices_(devices),
+YOKE_INLINE transfer_engine::transfer_engine(device_set& devices, pool_reducer given)
+    : deadlines(devices), links(devices, deadlines, *given.routes), devices_(devices),
       reducer_(std::move(given)) {
   try {
-    if (links.has(route::direct)) devices.on_coordinator([&](device&) { links.prove_required(); });
-    if (offers_collectives_) devices.on_coordinator([&](device&) { prove_reducer(); });
+    if (reducer_.test != nullptr) reducer_.test(*this);
   } catch (...) {
     close();
     throw;
   }
 }
 
-YOKE_INLINE void transfer_engine::run(const exchange& e, const std::function<void()>& meanwhile) {
+YOKE_INLINE void transfer_engine::test_reducer(transfer_engine& engine) {
+  engine.devices_.on_coordinator([&](device&) {
+    engine.links.prove_required();
+    if (engine.offers_collectives_) engine.prove_reducer();
+  });
+}
+
+YOKE_INLINE_ON_DEMAND
+void transfer_engine::run(const exchange& e, const std::function<void()>& meanwhile) {
   std::optional<copy_issuer> issuer;
   devices_.on_coordinator([&](device&) {
     if (e.is_collective && offer(e.flows)) return;
@@ -159,9 +182,10 @@ YOKE_INLINE double transfer_engine::slowest_time(std::span<const flow> flows) co
   return bytes / rate;
 }
 
-YOKE_INLINE std::vector<port> transfer_engine::measure_ports() const {
+YOKE_INLINE_ON_DEMAND
+std::vector<port> transfer_engine::measure_ports() const {
   std::vector<port> ports(devices_.size(), {0, true});
-  std::vector<bool> stages(devices_.size());
+  std::vector<std::size_t> stages(devices_.size());
   for (const link_info& link : links.all())
     for (const std::size_t end : {link.a, link.b}) {
       stages[end] = stages[end] || link.way != route::direct;
@@ -177,8 +201,9 @@ YOKE_INLINE std::vector<port> transfer_engine::measure_ports() const {
   return ports;
 }
 
-YOKE_INLINE std::vector<std::size_t> transfer_engine::owners(const exchange& e, std::size_t i,
-                                                             std::span<const port> ports) {
+YOKE_INLINE_ON_DEMAND
+std::vector<std::size_t> transfer_engine::owners(const exchange& e, std::size_t i,
+                                                 std::span<const port> ports) {
   const flow& f = e.flows[i];
   std::vector<std::size_t> owned(ports.size());
   if (f.sources.size() == 1 && (f.targets.size() <= 2 || ports[f.sources[0].device].is_staged)) {
@@ -212,8 +237,9 @@ YOKE_INLINE void transfer_engine::watch_copies(std::vector<event> starts, std::v
                  std::move(kernels)});
 }
 
-YOKE_INLINE combine_fn transfer_engine::combine_fn_of(const exchange& e, std::size_t i,
-                                                      user_kernels& kernels) const {
+YOKE_INLINE_ON_DEMAND
+combine_fn transfer_engine::combine_fn_of(const exchange& e, std::size_t i,
+                                          user_kernels& kernels) const {
   const combine_fn& fold = e.combine_fns[i];
   const bool is_standard =
       e.flows[i].op != operation::other && e.flows[i].type != scalar_type::other;
@@ -226,9 +252,7 @@ YOKE_INLINE combine_fn transfer_engine::combine_fn_of(const exchange& e, std::si
 }
 
 YOKE_INLINE bool transfer_engine::is_several_gpus() const {
-  return devices_.size() > 1 && std::ranges::all_of(devices_.everyone(), [&](std::size_t i) {
-           return devices_[i].is_gpu();
-         });
+  return devices_.size() > 1 && !devices_.ranges.has_cpu_device;
 }
 
 YOKE_INLINE bool transfer_engine::offer(std::span<const flow> flows) {
@@ -240,16 +264,16 @@ YOKE_INLINE bool transfer_engine::offer(std::span<const flow> flows) {
   }
   std::vector<event> starts = record_all();
   try {
-    if (!reducer_->take_over(call)) return false;
+    if (!reducer_.routes->take_over(call)) return false;
   } catch (const device_error& problem) { // Some ranks may have started, and will never end.
-    reducer_->abort();
+    reducer_.routes->abort();
     devices_.state.fail(problem);
   }
   deadlines.add(
       {std::move(starts), record_all(), allowed_time(flows),
        "The reducer's collective was aborted. With NCCL, restart with NCCL_P2P_DISABLE=1, or use "
        "yoke::host_staged_reducer.",
-       [this] { reducer_->abort(); }});
+       [this] { reducer_.routes->abort(); }});
   for (const flow& f : flows)
     delegated_bytes += f.count * f.element_bytes;
   return true;
@@ -287,13 +311,14 @@ YOKE_INLINE void transfer_engine::prove_reducer() {
                      "own. With NCCL, try NCCL_P2P_DISABLE=1.");
 }
 
-YOKE_INLINE bool transfer_engine::run_small(const exchange& e) {
+YOKE_INLINE_ON_DEMAND
+bool transfer_engine::run_small(const exchange& e) {
   if (!is_several_gpus() || e.combine_fns.empty()) return false;
   const bool is_direct = !links.has(route::staged);
   // A board is faster, but direct links are passed over only by choice, and on a clear measurement.
-  const auto is_measured = [&](std::size_t i) { return devices_[i].is_link_measured(); };
+  const auto is_unmeasured = [&](std::size_t i) { return !devices_[i].is_link_measured(); };
   const bool at_root =
-      is_direct && (links.insists() || !std::ranges::all_of(devices_.everyone(), is_measured));
+      is_direct && (links.insists() || any_where(devices_.everyone(), is_unmeasured));
   std::vector<small_way> ways;
   for (const flow& f : e.flows) {
     const device& root = devices_[f.sources[0].device];

@@ -4,8 +4,8 @@
 #include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
-#include <deque>
 #include <functional>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -35,7 +35,7 @@ public:
     std::optional<clock::time_point> started{};
   };
 
-  explicit watchdog(device_set& devices);
+  explicit watchdog(device_set& devices) : devices_(devices) {}
   watchdog(const watchdog&) = delete;
   watchdog& operator=(const watchdog&) = delete;
   ~watchdog() { clear(); }
@@ -50,7 +50,9 @@ public:
 private:
   device_set& devices_;
   std::mutex mutex_;
-  std::deque<transfer> transfers_;
+  std::list<transfer> transfers_;
+
+  static bool is_pending(const event& e) { return !e.reached(); }
 
   std::size_t outstanding();
 
@@ -65,15 +67,12 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE watchdog::watchdog(device_set& devices) : devices_(devices) {
-  devices.state.watch = [this] { look(); };
-}
-
 YOKE_INLINE void watchdog::add(transfer t) {
   // A caller that never waits is held back here, which bounds the events in use.
   if (outstanding() >= 16) poll_until([&] { return look() < 8; });
   const std::lock_guard lock(mutex_);
   transfers_.push_back(std::move(t));
+  if (!devices_.state.watch) devices_.state.watch = [this] { look(); };
   devices_.state.watching = true;
 }
 
@@ -85,7 +84,7 @@ YOKE_INLINE void watchdog::clear() noexcept {
 YOKE_INLINE std::size_t watchdog::look() {
   const std::lock_guard lock(mutex_);
   devices_.state.check();
-  while (!transfers_.empty() && std::ranges::all_of(transfers_.front().ends, &event::reached))
+  while (!transfers_.empty() && !any_where(transfers_.front().ends, is_pending))
     transfers_.pop_front();
   devices_.state.watching = !transfers_.empty();
   if (!transfers_.empty()) check(transfers_.front());
@@ -98,17 +97,17 @@ YOKE_INLINE std::size_t watchdog::outstanding() {
 }
 
 YOKE_INLINE void watchdog::check(transfer& t) {
-  if (!t.started && std::ranges::all_of(t.starts, &event::reached)) t.started = clock::now();
+  if (!t.started && !any_where(t.starts, is_pending)) t.started = clock::now();
   if (!t.started || seconds_since(*t.started) < t.allowed) return;
   const auto has_begun = [](const user_kernel& k) { return k.before.reached(); };
   const auto has_ended = [](const user_kernel& k) { return k.after.reached(); };
-  if (std::erase_if(t.kernels, has_ended) > 0 || std::ranges::any_of(t.kernels, has_begun)) {
+  if (std::erase_if(t.kernels, has_ended) > 0 || any_where(t.kernels, has_begun)) {
     t.started = clock::now();
     return;
   }
-  const auto late = std::ranges::find_if_not(t.ends, &event::reached);
-  if (late == t.ends.end()) return;
-  const device_info& gpu = devices_[static_cast<std::size_t>(late - t.ends.begin())].info;
+  const std::size_t late = index_where(t.ends, is_pending);
+  if (late == t.ends.size()) return;
+  const device_info& gpu = devices_[late].info;
   try {
     devices_.state.fail({text({"a transfer to or from ", gpu_text(gpu), " did not end within ",
                                seconds_text(t.allowed), ". ", t.advice}),
