@@ -2,6 +2,7 @@
 #include <yoke/algorithm/reduce.hpp>
 #include <yoke/algorithm/transform_reduce.hpp>
 #include <yoke/pool/device_pool.hpp>
+#include <yoke/views/zip.hpp>
 
 #include <list>
 #include <string>
@@ -26,7 +27,7 @@ void misuse([[maybe_unused]] yoke::pool_base& pool, [[maybe_unused]] const std::
   yoke::device_pool<not_const> wrong;
 #elif defined(WRONG_REDUCER)      // host: route_between
   yoke::device_pool<yoke::throughput_weighted, misspelt> wrong;
-#elif defined(NOT_CONTIGUOUS)     // host: input_range<
+#elif defined(NOT_CONTIGUOUS)     // host: yoke::reduce.*accepts.*contiguous host range
   (void)yoke::reduce(pool, std::list<int>{});
 #elif defined(NOT_COPYABLE_BYTES) // host: is_trivially_copyable
   yoke::sharded_vector<std::string> wrong(pool, 1);
@@ -34,6 +35,12 @@ void misuse([[maybe_unused]] yoke::pool_base& pool, [[maybe_unused]] const std::
   (void)yoke::reduce(pool, v);
 #elif defined(HOST_ONLY_FUNCTOR)  // nvcc: calling a __host__ function.*on_host_only
   (void)yoke::transform_reduce(pool, v, on_host_only{}, 0, std::plus{});
+#elif defined(WRONG_ARITY) // nvcc: transform_reduce.*accepts|each member of a zip
+  (void)yoke::transform_reduce(pool, yoke::views::zip(v, v), on_host_only{}, 0, std::plus{});
+#elif defined(WRONG_ARITY_ON_DEVICE) // nvcc: this lambda cannot take the algorithm's arguments
+  (void)yoke::transform_reduce(pool, v, [] __device__(int a, int b) { return a + b; }, 0, std::plus{});
+#elif defined(HIDDEN_RESULT) // nvcc: Give it a trailing return type
+  (void)yoke::views::transform(v, [] __device__(int a) { return a; });
 #elif defined(EXEC_IN_MIXED)      // mixed: Use shard::visit
   pool.each_device([](yoke::shard& s) { (void)s.exec(); });
 #endif

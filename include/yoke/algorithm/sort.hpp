@@ -22,11 +22,16 @@ void as_vector(pool_base& pool, Range& range, [[maybe_unused]] const partition& 
   }
 }
 
+template <class K, class Less, class... V>
+work_key sort_key(const char* label) {
+  return work_key::of<void(K, V..., Less)>(label);
+}
+
 /// Sorts `keys`, and with them `values` if there are any.
 template <class Less, class Keys, class... Values>
 void sort_ranges(pool_base& pool, const char* label, Less less, Keys& keys, Values&... values) {
   using K = value_t<Keys>;
-  chunk_loop loop(pool, work_key::of<void(K, value_t<Values>..., Less)>(label));
+  chunk_loop loop(pool, sort_key<K, Less, value_t<Values>...>(label));
   static_cast<void>(loop.updates(keys));
   (static_cast<void>(loop.updates(values)), ...);
   const partition& split = loop.fixed_partition();

@@ -42,6 +42,9 @@ template <class R>
 concept numbered = std::is_same_v<std::remove_cvref_t<R>, indices> ||
                    std::is_same_v<std::remove_cvref_t<R>, placed_indices>;
 
+template <class R>
+concept library_view = requires { R::is_borrowed; };
+
 template <class R, class Binder>
 concept binds_itself = requires(R& r, const Binder& b) { r.bind(b); };
 
@@ -73,7 +76,12 @@ public:
              detail::host_range<Range> || detail::sharded_container<Range>
   [[nodiscard]] auto bind(R&& range) const {
     if constexpr (detail::binds_itself<Range, binder>) {
-      return range.bind(*this);
+      // A user's range may be shorter than the vectors that it is made of, as a slice is.
+      if constexpr (detail::library_view<Range>) {
+        return range.bind(*this);
+      } else {
+        return range.bind(shifted(0));
+      }
     } else if constexpr (std::is_same_v<const Range, const indices>) {
       runner_->add(range.work());
       return detail::index_cursor{first_};
@@ -93,7 +101,10 @@ public:
   [[nodiscard]] binder<intent::read> reading() const { return {runner_, first_}; }
 
   /// A binder for ranges whose element `i + offset` belongs to this one's element `i`.
-  [[nodiscard]] binder shifted(std::size_t offset) const { return {runner_, first_ + offset}; }
+  [[nodiscard]] binder shifted(std::size_t offset) const {
+    runner_->allow_halos();
+    return {runner_, first_ + offset};
+  }
 
 private:
   friend chunk_loop;

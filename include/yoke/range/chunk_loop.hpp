@@ -2,9 +2,8 @@
 
 #include <yoke/range/concepts.hpp>
 
-#include <algorithm>
 #include <concepts>
-#include <deque>
+#include <map>
 #include <vector>
 
 namespace yoke {
@@ -72,20 +71,20 @@ public:
   /// device memory at `result`. It waits, and returns those values in the order of the items.
   template <detail::element T, std::invocable<chunk&, T*> Body>
   [[nodiscard]] std::vector<chunk_result<T>> collect(Body body, pass_options options = {}) {
-    std::vector<std::deque<chunk_result<T>>> by_device(runner_.devices()); // Values must not move.
+    std::vector<std::map<std::size_t, T>> by_device(runner_.devices()); // Values must not move.
     options.waits = true;
     run(
         [&](chunk& c) {
           T* const result = c.scratch<T>(1).data();
           body(c, result);
-          c.download(&by_device[c.device()].emplace_back(chunk_result<T>{c.begin(), T{}}).value,
-                     result);
+          c.download(&by_device[c.device()][c.begin()], result);
         },
         options);
     std::vector<chunk_result<T>> all;
-    for (const auto& some : by_device)
-      all.insert(all.end(), some.begin(), some.end());
-    std::sort(all.begin(), all.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+    for (std::size_t d = 1; d < by_device.size(); ++d)
+      by_device[0].merge(by_device[d]);
+    for (const auto& [begin, value] : by_device[0])
+      all.push_back({begin, value});
     return all;
   }
 

@@ -3,6 +3,7 @@
 
 #include <yoke/detail/math/operators.hpp>
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/search.hpp>
 #include <yoke/detail/range/copies.hpp>
 #include <yoke/detail/range/overlap.hpp>
 
@@ -129,6 +130,7 @@ public:
                        op);
   }
 
+  YOKE_ON_DEMAND
   void run(const std::string& name);
 
 private:
@@ -160,9 +162,10 @@ YOKE_INLINE std::vector<flow::target> collective_call::every_copy(const shards& 
   return targets;
 }
 
-YOKE_INLINE void collective_call::run(const std::string& name) {
+YOKE_INLINE_ON_DEMAND
+void collective_call::run(const std::string& name) {
   if (used_ == nullptr || used_->total() > 0) return pool_.send(name, exchange_);
-  if (std::ranges::count(exchange_.flows, operation::other, &flow::op) > 0)
+  if (any_where(exchange_.flows, [](const flow& f) { return f.op == operation::other; }))
     throw invalid_argument("no device had items, and the operator has no known identity, so " +
                            name + " has no result. Skip the step.");
   pool_.on_devices(

@@ -20,6 +20,7 @@ void copy_into_host(pool_base& pool, const shards& from, void* to, std::size_t l
                     bool is_replicated);
 
 /// Between two vectors, whose partitions may differ.
+YOKE_ON_DEMAND
 void copy_shards(pool_base& pool, const shards& from, const shards& to);
 
 /// Fills each device's part of `to` from that device's own copy.
@@ -58,7 +59,8 @@ YOKE_INLINE void copy_into_host(pool_base& pool, const shards& from, void* to, s
                 runtime_of(pool).host_kind(to, length * from.element_bytes));
 }
 
-YOKE_INLINE void copy_shards(pool_base& pool, const shards& from, const shards& to) {
+YOKE_INLINE_ON_DEMAND
+void copy_shards(pool_base& pool, const shards& from, const shards& to) {
   const auto lock = check_copy(pool, from, to);
   exchange copies;
   for (std::size_t d = 0; d < pool.size(); ++d)

@@ -39,6 +39,7 @@ public:
   std::vector<std::vector<strip>> strips; ///< By device.
   exchange copies;
 
+  YOKE_ON_DEMAND
   halos(const shards& x, std::size_t width, bool is_periodic);
 
   /// Once `copies` has been sent, fills in the rest of a strip. Returns its first served element.
@@ -69,7 +70,8 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE halos::halos(const shards& x, std::size_t width, bool is_periodic)
+YOKE_INLINE_ON_DEMAND
+halos::halos(const shards& x, std::size_t width, bool is_periodic)
     : strips(strips_of(x.partition, width)), width_(width),
       period_(is_periodic ? static_cast<std::ptrdiff_t>(x.partition.total()) : 0),
       room_(x.owner, lengths(), x.element_bytes, "a stencil's halo") {

@@ -25,6 +25,7 @@ public:
   explicit cut_search(const partition& split);
 
   /// The quartiles of each open window, by device. None once the search has ended.
+  YOKE_ON_DEMAND
   [[nodiscard]] std::vector<position> pivots() const;
 
   /// `ranks[d][p]` of device d's elements come before pivot p.
@@ -133,7 +134,8 @@ YOKE_INLINE cut_search::cut_search(const partition& split)
   tighten();
 }
 
-YOKE_INLINE std::vector<position> cut_search::pivots() const {
+YOKE_INLINE_ON_DEMAND
+std::vector<position> cut_search::pivots() const {
   std::vector<position> chosen;
   for (std::size_t b = 0; b < low_.size(); ++b)
     for (std::size_t d = 0; d < low_[b].size(); ++d)
@@ -165,7 +167,7 @@ YOKE_INLINE void cut_search::narrow(const std::vector<position>& pivots,
 
 YOKE_INLINE const std::vector<std::vector<std::size_t>>& cut_search::cuts() const {
   for (std::size_t b = 1; b < low_.size(); ++b)
-    require(std::ranges::equal(low_[b - 1], low_[b], std::less_equal{}));
+    require(std::equal(low_[b - 1].begin(), low_[b - 1].end(), low_[b].begin(), std::less_equal{}));
   return low_;
 }
 
@@ -183,7 +185,7 @@ YOKE_INLINE void cut_search::tighten() {
     const std::size_t most = std::reduce(high_[b].begin(), high_[b].end()),
                       target = split_.offset(b);
     require(least <= target && target <= most &&
-            std::ranges::equal(low_[b], high_[b], std::less_equal{}));
+            std::equal(low_[b].begin(), low_[b].end(), high_[b].begin(), std::less_equal{}));
     for (std::size_t d = 0; d < low_[b].size(); ++d) {
       const std::size_t low = low_[b][d], high = high_[b][d];
       low_[b][d] = high - std::min(high - low, most - target);

@@ -31,6 +31,11 @@ public:
   void add(const workload& of_indices);
   void add(const placed_indices& own);
 
+  /// Allows operands that are parts of vectors, and so may lie elsewhere than the work does. Only a
+  /// file that calls this compiles the transfers that they need.
+  YOKE_ON_DEMAND
+  void allow_halos();
+
   const partition& fixed_partition();
 
   void run(function_ref<void(chunk&)> body, const pass_options& options);
@@ -46,6 +51,7 @@ private:
   partition planned_;
   run_result* result_ = nullptr;
   bool has_host_output_ = false;
+  void (*fetch_halos_)(chunk_runner&, const partition& running) = nullptr;
 
   void require_unstarted() const;
 
@@ -109,6 +115,16 @@ YOKE_INLINE void chunk_runner::add(const placed_indices& own) {
   result_ = own.result;
 }
 
+YOKE_INLINE_ON_DEMAND
+void chunk_runner::allow_halos() {
+  fetch_halos_ = [](chunk_runner& self, const partition& running) {
+    exchange copies;
+    for (operand& o : self.operands_)
+      if (!o.is_on_host() && o.resident().partition != running) o.gather_halo(running, copies);
+    self.pool_.send(self.key_.label + ": halos", copies);
+  };
+}
+
 YOKE_INLINE void chunk_runner::start() {
   if (!states_.empty()) return;
   if (!size_)
@@ -161,16 +177,14 @@ YOKE_INLINE void chunk_runner::follow_resident_data() {
     if (!o.is_on_host() && (leader == nullptr || priority(o) > priority(*leader))) leader = &o;
   if (leader == nullptr) return;
   const partition& running = leader->resident().partition;
-  exchange copies;
-  for (operand& o : operands_) {
-    if (o.is_on_host() || o.resident().partition == running) continue;
+  for (const operand& o : operands_) {
+    if (o.is_on_host()) continue;
     const bool is_sliced = o.slice || leader->slice;
-    if (o.writes || !is_sliced)
+    if (o.writes || !is_sliced || fetch_halos_ == nullptr)
       require_lined_up(key_.label, o.resident().partition, running,
                        is_sliced ? ", or make one const if it is only read" : "");
-    o.gather_halo(running, copies);
   }
-  pool_.send(key_.label + ": halos", copies);
+  if (fetch_halos_ != nullptr) fetch_halos_(*this, running);
   job_.partition = &running;
   job_.options.is_resident = true;
   job_.work.dynamic = job_.work.multi_pass = false;

@@ -45,6 +45,7 @@ struct operand {
   }
 
   /// Allocates `halo`, and adds the copies that fill it, for a loop that is split as `running`.
+  YOKE_ON_DEMAND
   void gather_halo(const partition& running, exchange& copies);
 
   /// Where `item` is on `device`. It lowers `end` to where the items stop being contiguous.
@@ -93,7 +94,8 @@ struct held_items {
   }
 };
 
-YOKE_INLINE void operand::gather_halo(const partition& running, exchange& copies) {
+YOKE_INLINE_ON_DEMAND
+void operand::gather_halo(const partition& running, exchange& copies) {
   const shards& data = resident();
   std::vector<std::size_t> missing = running.counts();
   for (std::size_t d = 0; d < missing.size(); ++d) {
