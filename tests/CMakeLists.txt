@@ -49,11 +49,11 @@ if(cuda IN_LIST YOKE_BACKENDS)
   target_compile_definitions(test_support INTERFACE YOKE_TEST_VRIG="$<TARGET_FILE:vrig>")
   yoke_unit(cuda_units basics cuda ${basics})
   yoke_unit(cuda_units ordered cuda ${ordered} device/faults.cu)
-  yoke_unit(cuda_units ranges cuda ${ranges})
+  yoke_unit(cuda_units ranges cuda ${ranges} range/cost.cu)
   yoke_unit(cuda_units transfers cuda algorithm/numbers.cu transfer/collectives.cu ${machines})
   yoke_program(tests cuda UNITS ${cuda_units} LIBRARIES test_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)
   target_compile_definitions(tests_cuda PRIVATE $<$<TARGET_EXISTS:yoke::nccl>:YOKE_TEST_NCCL>)
-  add_source_tests(rig tests_cuda SOURCES ${machines} device/faults.cu)
+  add_source_tests(rig tests_cuda SOURCES ${machines} device/faults.cu range/cost.cu)
   set_tests_properties(rig.adaptation rig.links PROPERTIES RUN_SERIAL ON) # They pace the rig.
   add_source_tests(rig.peers tests_cuda SOURCES ${portable}
     ENVIRONMENT ${on_rig} "VRIG=rtx4090 rtx3080 rtx3060 2xt4")
@@ -65,7 +65,8 @@ if(mixed IN_LIST YOKE_BACKENDS AND TARGET vrig)
   yoke_unit(mixed_units basics mixed ${basics} range/views.cu device/mixed.cu)
   yoke_unit(mixed_units ordered mixed ${ordered} transfer/collectives.cu)
   yoke_program(tests mixed UNITS ${mixed_units} LIBRARIES test_main)
-  add_source_tests(mixed tests_mixed SOURCES ${basics} ${ordered} range/views.cu transfer/collectives.cu device/mixed.cu
+  set(portable_mixed ${basics} ${ordered} range/views.cu transfer/collectives.cu)
+  add_source_tests(mixed tests_mixed SOURCES ${portable_mixed} device/mixed.cu
     ENVIRONMENT ${on_rig} "VRIG=rtx4090 rtx3080 t4")
 endif()
 

@@ -41,6 +41,13 @@ int main() {
                 [] __device__(yoke::neighbours<int> v) { return v[1] - v[0]; });
   check("unique", yoke::unique(pool, y).to_host() == std::vector{1, 0});
   check("reduce_by_key", yoke::reduce_by_key(pool, y, y).second.to_host().at(0) == n - 1);
+  namespace views = yoke::views;
+  yoke::inclusive_scan_by_key(pool, y, views::repeat(2), x);
+  check("scan by key", views::slice(x, n - 2, 2).to_host() == std::vector{2 * (n - 1), 2});
+  yoke::sort(pool, views::zip(y, x));
+  const auto has_zero_first = [] __device__(int a, int) { return a == 0; };
+  const auto [zeros, twos] = yoke::copy_if(pool, views::zip(y, x), has_zero_first);
+  check("zips", zeros.to_host() == std::vector{0} && twos.to_host() == std::vector{2});
   yoke::replicated<int> g(pool, std::vector{1});
   yoke::all_reduce(pool, g, add{});
   check("all_reduce", g.to_host().at(0) == static_cast<int>(pool.size()));

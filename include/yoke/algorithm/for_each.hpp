@@ -2,28 +2,6 @@
 
 #include <yoke/range/chunk_loop.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-/// Calls F with element i of each iterator. A zip's own tuple would turn references into copies.
-template <class F, class... Its>
-struct call_at {
-  F f;
-  ::cuda::std::tuple<Its...> its;
-
-  __host__ __device__ void operator()(std::size_t i) const {
-    call(i, std::index_sequence_for<Its...>{});
-  }
-
-  template <std::size_t... I>
-  __host__ __device__ void call(std::size_t i, std::index_sequence<I...> /*members*/) const {
-    f(static_cast<argument_t<Its>>(item(::cuda::std::get<I>(its), i))...);
-  }
-};
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
 namespace yoke {
 inline namespace YOKE_ABI {
 
@@ -39,7 +17,7 @@ void for_each(pool_base& pool, In&& in, F f) {
   loop.run([&](chunk& c) {
     with_components(elements(c), [&](auto... its) {
       launch(c, c.size(),
-             call_at<callable<void, portable_t<F>>, decltype(its)...>{
+             call_at<void, callable<void, portable_t<F>>, decltype(its)...>{
                  returning<void>(f), ::cuda::std::make_tuple(its...)});
     });
   });

@@ -82,6 +82,22 @@ auto with_components(It it, F f) {
   }(std::make_index_sequence<::cuda::std::tuple_size_v<std::remove_const_t<decltype(parts)>>>{});
 }
 
+/// Calls F with element i of each iterator. A zip's own tuple would turn references into copies.
+template <class R, class F, class... Its>
+struct call_at {
+  F f;
+  ::cuda::std::tuple<Its...> its;
+
+  __host__ __device__ R operator()(std::size_t i) const {
+    return call(i, std::index_sequence_for<Its...>{});
+  }
+
+  template <std::size_t... I>
+  __host__ __device__ R call(std::size_t i, std::index_sequence<I...> /*members*/) const {
+    return f(static_cast<argument_t<Its>>(item(::cuda::std::get<I>(its), i))...);
+  }
+};
+
 /// A zip of iterators. The members of those that are zips themselves become its own.
 template <class... Its>
 auto zip_flat(Its... its) {
