@@ -1,5 +1,5 @@
-// For faster builds: define YOKE_SEPARATE_COMPILATION everywhere, and make one .cpp file whose only
-// line includes this header. The rest of the program then compiles only yoke's templates.
+// The source of yoke::compiled. Without CMake, define YOKE_SEPARATE_COMPILATION everywhere, and add
+// one .cpp file whose only line includes this header. The other files then compile only templates.
 #pragma once
 
 #ifdef YOKE_DEFINITIONS
