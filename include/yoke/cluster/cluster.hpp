@@ -11,34 +11,40 @@ namespace yoke {
 inline namespace YOKE_ABI {
 
 struct cluster_options {
-  /// Ranks that give one name share a machine. Left empty, it is MPI's processor name.
+  /// Ranks that give the same name share a machine. If it is empty, MPI's processor name is used.
   std::string machine{};
 };
 
-/// The pools of several MPI ranks, as one. Their devices are numbered in the order of the ranks.
+/// The pools of several MPI ranks, used as one. Their devices are numbered in the order of the
+/// ranks. The pool must outlive the cluster.
 ///
-/// Every rank must make the same calls in the same order, from the thread that may call MPI. An
-/// error on one rank is thrown on all, and names the rank. The pool must outlive the cluster.
+/// The constructor and the functions that are not const are collective: every rank must make the
+/// same calls in the same order, from the thread that may call MPI, and each call waits for all
+/// ranks. An error on one rank is thrown on all, and names the rank. If the ranks make different
+/// calls, all throw invalid_argument.
 class cluster {
 public:
-  /// Ranks of one machine with default pools divide its GPUs here, so make the cluster before
+  /// Ranks of one machine that have default pools divide its GPUs here, so make the cluster before
   /// using the pool. Ranks that still share a GPU, or the system's memory, divide that memory.
+  ///
+  /// It waits for the pool's work. Throws invalid_argument if MPI is not running or `comm` is
+  /// MPI_COMM_NULL.
   cluster(pool_base& pool, MPI_Comm comm, cluster_options options = {})
       : state_(std::make_unique<detail::cluster_state>(pool, comm, std::move(options.machine))) {}
 
   [[nodiscard]] std::size_t rank() const { return inside().ranks.world.rank(); }
   [[nodiscard]] std::size_t ranks() const { return inside().ranks.world.size(); }
-  /// The number of devices on all ranks.
+  /// Returns the number of devices on all ranks.
   [[nodiscard]] std::size_t size() const { return devices().size(); }
   [[nodiscard]] const std::vector<device_info>& devices() const { return inside().devices; }
-  /// The number in the cluster of this rank's device 0.
+  /// Returns the cluster's number for this rank's device 0.
   [[nodiscard]] std::size_t first_device() const { return inside().first_device(); }
 
-  /// The split that `run` would use now. Collective, as are the rest.
+  /// Returns the partition that `run` would use now. Throws as yoke::plan does.
   [[nodiscard]] partition plan(const workload& work) { return inside().plan(work, {work.name}); }
 
-  /// As the pool's, with items numbered over the whole cluster. It waits for the stream work.
-  /// `dynamic` work is dealt within each rank's share.
+  /// Runs `body` as pool_base::run does, with the items numbered over the whole cluster, and waits
+  /// for the stream work. The pieces of `dynamic` work are handed out within each rank's share.
   template <std::invocable<shard&> Body>
   partition run(const workload& work, Body&& body) {
     const work_key key = work_key::of<std::decay_t<Body>>("run");
@@ -54,6 +60,7 @@ public:
     });
   }
 
+  /// Calls `body` once on every device of this rank, and waits for the stream work.
   template <std::invocable<shard&> Body>
   void each_device(Body&& body) {
     inside().ranks.together("each_device", [&] {
@@ -62,7 +69,8 @@ public:
     });
   }
 
-  /// The cluster's own work, and the devices, links and traffic of every rank.
+  /// Waits for the work so far. Returns a report of the cluster's own work, and of the devices,
+  /// links and traffic of every rank.
   [[nodiscard]] pool_report report() {
     detail::cluster_state& t = inside();
     pool_report own, all;

@@ -13,7 +13,8 @@ public:
   using value_type = std::size_t;
 
   explicit indices(std::size_t n) { work_.items = n; }
-  /// The workload's grain, name, memory and `dynamic` apply to the algorithm.
+  /// Stands for `work.items` numbers. The workload's grain, name, memory and `dynamic` apply to the
+  /// algorithm that reads them.
   explicit indices(workload work) : work_(std::move(work)) {}
 
   [[nodiscard]] std::size_t size() const noexcept { return work_.items; }

@@ -22,10 +22,13 @@ bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given);
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// Moves vectors that line up to the split that the work so far says is best, if that pays: the
-/// gain must exceed the timing noise and repay the move within 1000 calls. Returns whether it did.
+/// Moves vectors that line up to the partition that the work on them so far shows to be best, if
+/// that pays. The gain must exceed the timing noise, and repay the move within 1000 calls. With a
+/// policy that gives no costs, it moves them to that policy's partition.
 ///
-/// It waits for the work so far. With a policy that gives no costs it moves to that policy's split.
+/// It waits for the work so far, and returns whether it moved them. It returns false if the new
+/// shards do not fit beside the old. Throws invalid_argument if the vectors do not line up or
+/// belong to another pool.
 template <class T, class... More>
 bool rebalance(pool_base& pool, sharded_vector<T>& x, sharded_vector<More>&... more) {
   return detail::rebalance_all(pool,
@@ -48,7 +51,7 @@ inline bool lines_up(const partition& a, const partition& b) {
   return coarse.total() == rows && width_between(coarse, b) != 0;
 }
 
-/// Chooses a new split for vectors that line up, from the work that has run on them.
+/// Chooses a new partition for vectors that line up, from the work that has run on them.
 YOKE_ON_DEMAND
 class rebalancer {
 public:
@@ -98,7 +101,8 @@ public:
   }
 
 private:
-  /// Whoever rebalances means to iterate. A move must be repaid within this many more calls.
+  /// A program that rebalances is taken to be iterating, so a move may take this many calls to pay
+  /// off.
   static constexpr double horizon = 1000;
 
   runtime& pool_;
@@ -119,7 +123,8 @@ private:
     return pays(device_costs, best) ? best : now_;
   }
 
-  /// The vectors' own memory counts as free, or a policy that follows memory would never settle.
+  /// Returns the policy's partition for new vectors. Their present memory counts as free, since a
+  /// policy that follows memory would otherwise never settle.
   [[nodiscard]] partition as_if_new() const {
     std::vector<device_info> devices(pool_.infos().begin(), pool_.infos().end());
     for (std::size_t d = 0; d < devices.size(); ++d)
@@ -127,7 +132,8 @@ private:
     return pool_.policy().plan(devices, work_);
   }
 
-  /// The cost of a row for one call of the commonest work, and the others in proportion.
+  /// Returns each device's cost for a row. It sums one call of the most frequent work, and the
+  /// other work in proportion to its calls.
   std::vector<device_cost> summed_costs() {
     std::vector<device_cost> sum(pool_.size(), {.step = 0, .cap = 1});
     double most_calls = 0;

@@ -11,12 +11,12 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Adds the copies that bring elements [first, first + count) of `from` to one place.
+/// Adds to `e` the copies that bring elements [first, first + count) of `from` to one target.
 YOKE_ON_DEMAND
 void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
                   flow::target to);
 
-/// Moves all of the vectors or none.
+/// Moves each vector to its `next` partition. If it throws, none has moved.
 YOKE_ON_DEMAND
 void move_vectors(runtime& pool, std::span<storage* const> vectors,
                   std::span<const partition> next);
@@ -27,9 +27,11 @@ void move_vectors(runtime& pool, std::span<storage* const> vectors,
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// Moves the vector's elements to the partition `where`, keeping their order.
+/// Moves the vector's elements to the partition `where`, keeping their order. It does not wait.
 ///
-/// A device whose shard changes needs room for the old and the new at once.
+/// A device whose shard changes needs memory for the old and the new at once, or this throws
+/// capacity_error. Throws invalid_argument if `where` does not suit the pool and the vector's
+/// length, or if the vector belongs to another pool. The vector is then unchanged.
 template <class T>
 void redistribute(pool_base& pool, sharded_vector<T>& x, const partition& where) {
   detail::runtime& runtime = detail::runtime_of(pool);
@@ -65,7 +67,7 @@ void gather_range(exchange& e, const shards& from, std::size_t first, std::size_
   }
 }
 
-/// `next` without the devices that keep exactly the elements they have.
+/// Returns `next` with a count of 0 for the devices that keep exactly the elements they have.
 inline partition changed_shards(const partition& now, const partition& next) {
   std::vector<std::size_t> counts = next.counts();
   for (std::size_t d = 0; d < counts.size(); ++d)

@@ -30,8 +30,11 @@ std::vector<T> copy_to_host(const shards& x, std::size_t device) {
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// A full copy of one buffer on each device of a pool: weights, gradients, a table.
-/// It may outlive the pool.
+/// A full copy of one buffer on each device of a pool, such as weights, gradients or a table. It
+/// may outlive the pool.
+///
+/// The constructors fill the elements in stream order, and throw capacity_error if a copy does not
+/// fit. Once it has been moved from, all of its functions but `size` throw invalid_argument.
 template <detail::element T>
 class replicated {
 public:
@@ -55,23 +58,25 @@ public:
     assign(values);
   }
 
-  /// Of one copy.
+  /// Returns the number of elements in one copy.
   [[nodiscard]] std::size_t size() const noexcept {
     return storage_ ? storage_->partition.counts()[0] : 0;
   }
 
-  /// The copy on this shard's device.
+  /// Returns the copy on the shard's device. Throws invalid_argument for a shard of another pool.
   [[nodiscard]] ::cuda::std::span<T> on(const shard& s) { return detail::copy_on<T>(inside(), s); }
   [[nodiscard]] ::cuda::std::span<const T> on(const shard& s) const {
     return detail::copy_on<const T>(inside(), s);
   }
 
-  /// One device's copy. Waits for the work on it.
+  /// Waits for the work on one device's copy, and returns it. Throws invalid_argument if the pool
+  /// has no such device.
   [[nodiscard]] std::vector<T> to_host(std::size_t device = 0) const {
     return detail::copy_to_host<T>(inside(), device);
   }
 
-  /// Overwrites every copy with as many values, which are free again on return.
+  /// Overwrites every copy in stream order. `values` may be changed or freed as soon as this
+  /// returns. Throws invalid_argument if the lengths differ.
   template <detail::host_range_of<T> R>
   void assign(const R& values) {
     detail::shards::require_length(std::size(values), inside().partition.counts()[0]);
@@ -93,17 +98,20 @@ template <detail::host_range R>
 replicated(const pool_base&, const R&)
     -> replicated<std::remove_const_t<detail::pointee_t<const R>>>;
 
-/// Your own buffers of one length, one on each device, for collectives. It owns and copies nothing.
+/// Your own buffers of one length, one on each device, for use in collectives. It owns and copies
+/// nothing. Its functions behave as those of `replicated` do.
 template <class T>
   requires detail::element<std::remove_const_t<T>>
 class replicated_view {
 public:
   using value_type = std::remove_const_t<T>;
 
+  /// Takes one buffer for each device, in the pool's order. Throws invalid_argument if their number
+  /// is wrong, their lengths differ, or one is not in its device's memory.
   template <detail::buffers_of<T> Buffers>
   replicated_view(const pool_base& pool, Buffers&& buffers)
       : replicated_view(detail::view_buffers<T>(pool, buffers)) {}
-  /// From raw pointers: `{{pointer0, count}, {pointer1, count}}`.
+  /// Does the same for raw pointers: `{{pointer0, count}, {pointer1, count}}`.
   replicated_view(const pool_base& pool, std::initializer_list<::cuda::std::span<T>> buffers)
       : replicated_view(detail::view_buffers<T>(pool, buffers)) {}
 

@@ -18,9 +18,9 @@ inline namespace YOKE_ABI {
 /// With no partition given it takes that of the oldest live vector of its length, so that the two
 /// line up, or else the policy's. A given partition needs one count for each device.
 ///
-/// The constructors do not wait for the devices. They throw capacity_error if a shard does not fit,
-/// and invalid_argument for a partition that suits neither the pool nor the values. Once a vector
-/// has been moved from, all of its functions but `size` throw invalid_argument.
+/// The constructors fill the elements in stream order. They throw capacity_error if a shard does
+/// not fit, and invalid_argument for a partition that suits neither the pool nor the values. Once a
+/// vector has been moved from, all of its functions but `size` throw invalid_argument.
 template <detail::element T>
 class sharded_vector {
 public:
@@ -63,19 +63,21 @@ public:
   }
   [[nodiscard]] const yoke::partition& partition() const { return inside().partition; }
 
-  /// Exactly this shard's rows, from 0. Throws unless the vector's partition is the running one
-  /// times a whole number.
+  /// Returns exactly the elements of the shard's items, indexed from 0. Throws invalid_argument
+  /// unless the vector belongs to the shard's pool, and its partition is that of the run times a
+  /// whole number.
   [[nodiscard]] ::cuda::std::span<T> on(const shard& s) { return detail::rows_of<T>(inside(), s); }
   [[nodiscard]] ::cuda::std::span<const T> on(const shard& s) const {
     return detail::rows_of<const T>(inside(), s);
   }
 
-  /// Waits for the work on it.
+  /// Waits for the work on the vector, and returns all of its elements.
   [[nodiscard]] std::vector<T> to_host() const {
     return inside().template to_vector<T>(partition());
   }
 
-  /// Overwrites it with as many values, which are free again on return.
+  /// Overwrites the vector in stream order. `values` may be changed or freed as soon as this
+  /// returns. Throws invalid_argument if the lengths differ.
   template <detail::host_range_of<T> R>
   void assign(const R& values) {
     detail::shards::require_length(std::size(values), inside().partition.total());

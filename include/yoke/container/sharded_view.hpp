@@ -31,7 +31,7 @@ template <class Buffers, class T>
 concept buffers_of = std::is_same_v<const buffer_element_t<Buffers>, const T> &&
                      std::is_convertible_v<buffer_element_t<Buffers>*, T*>;
 
-/// Checks that each buffer lies on its device.
+/// Throws invalid_argument unless the view has one buffer for each device, in that device's memory.
 void require_own_buffers(const shards& view);
 
 template <class T, class Buffers>
@@ -48,7 +48,7 @@ shards view_buffers(const pool_base& pool, Buffers& buffers) {
   return view;
 }
 
-/// The elements of `x` that belong to the rows of a shard.
+/// Returns the elements of `x` that belong to the rows of a shard.
 template <class T>
 ::cuda::std::span<T> rows_of(const shards& x, const shard& s) {
   x.require_pool(s);
@@ -72,19 +72,22 @@ template <class T>
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// Your own buffers, one on each device, seen as one vector. It owns and copies nothing.
+/// Your own buffers, one on each device, seen as one vector. It owns and copies nothing. Its
+/// functions behave as those of `sharded_vector` do.
 ///
-/// Order the pool with the streams that use them: see pool_base::order_after.
+/// Use pool_base::order_after to order the pool's work after your own streams that use the buffers.
 template <class T>
   requires detail::element<std::remove_const_t<T>>
 class sharded_view {
 public:
   using value_type = std::remove_const_t<T>;
 
+  /// Takes one buffer for each device, in the pool's order. Some may be empty. Throws
+  /// invalid_argument if their number is wrong, or one is not in its device's memory.
   template <detail::buffers_of<T> Buffers>
   sharded_view(const pool_base& pool, Buffers&& buffers)
       : shards_(detail::view_buffers<T>(pool, buffers)) {}
-  /// From raw pointers: `{{pointer0, count0}, {pointer1, count1}}`.
+  /// Does the same for raw pointers: `{{pointer0, count0}, {pointer1, count1}}`.
   sharded_view(const pool_base& pool, std::initializer_list<::cuda::std::span<T>> buffers)
       : shards_(detail::view_buffers<T>(pool, buffers)) {}
 

@@ -1,4 +1,5 @@
-// Which devices this program has. The CMake target decides, never the compiler that reads a file.
+// Decides which kinds of device this program has. That depends on the CMake target, and never on
+// the compiler that reads a file.
 #pragma once
 
 #if defined(YOKE_BACKEND_HOST) && defined(YOKE_BACKEND_MIXED)
@@ -32,7 +33,7 @@
 #if YOKE_HAS_GPU
 #include <cuda_runtime_api.h>
 #elif !defined(__CUDACC__) && !defined(__host__)
-// So that one source serves every backend.
+// These let one source file serve every backend.
 #define __host__   // NOLINT(bugprone-reserved-identifier)
 #define __device__ // NOLINT(bugprone-reserved-identifier)
 #endif

@@ -9,10 +9,11 @@
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// Every visible GPU, then the CPU if the backend can use it.
+/// Returns every visible GPU, followed by the CPU if the backend can use it. A missing driver or
+/// GPU is not an error: the list is just shorter.
 ///
-/// It creates no context, and so cannot see what others hold: a GPU's available_memory is its
-/// total.
+/// It creates no context, and so cannot see the memory that others hold. A GPU's available_memory
+/// is its total.
 [[nodiscard]] std::vector<device_info> list_devices();
 
 } // namespace YOKE_ABI

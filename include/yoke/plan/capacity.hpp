@@ -13,12 +13,13 @@
 
 namespace yoke::detail {
 
+/// Throws invalid_argument if the grain is 0 or there are more than 2^63 items.
 void validate(const workload& work);
 
-/// The items that fit on a device at one time, whatever the grain.
+/// Returns the number of items that fit on a device at one time, ignoring the grain.
 std::size_t single_items_that_fit(const device_info& device, const workload& work);
 
-/// The whole grains that fit on a device at one time.
+/// Returns the number of whole grains that fit on a device at one time.
 std::size_t grains_that_fit(const device_info& device, const workload& work);
 
 /// Whether the job's last grain is short, and fits beside the whole grains that the device holds.
@@ -27,7 +28,8 @@ inline bool holds_short_grain(const device_info& device, const workload& work) {
   return rest > 0 && single_items_that_fit(device, work) % work.grain >= rest;
 }
 
-/// The largest piece that fits on a device: whole grains, or else a job of less than one grain.
+/// Returns the size of the largest piece that fits on a device. It is a whole number of grains,
+/// unless the job is smaller than one grain.
 inline std::size_t items_that_fit(const device_info& device, const workload& work) {
   const std::size_t grains = grains_that_fit(device, work);
   if (grains == 0 && work.items < work.grain && holds_short_grain(device, work)) return work.items;
@@ -44,7 +46,7 @@ inline bool has_any_memory(device_span devices) {
   return any_where(devices, [](const device_info& d) { return d.available_memory > 0; });
 }
 
-/// Reports that the devices, which hold `held` items each, cannot take the work.
+/// Throws the capacity_error for work that does not fit on devices which hold `held` items each.
 [[noreturn]] void throw_shortfall(device_span devices, const workload& work,
                                   std::span<const std::size_t> held);
 
@@ -52,8 +54,10 @@ inline bool has_any_memory(device_span devices) {
 
 namespace yoke {
 
-/// The largest batch of such items that fits on the devices in one pass; at most 2^63. It is a
-/// whole number of grains, unless not even one grain fits.
+/// Returns the largest number of items like those of `work` that fit on the devices in one pass, up
+/// to 2^63. It is a whole number of grains, unless not even one grain fits.
+///
+/// Throws invalid_argument if the grain is 0 or `work.items` is over 2^63.
 [[nodiscard]] std::size_t max_items(std::span<const device_info> devices, const workload& work);
 
 } // namespace yoke

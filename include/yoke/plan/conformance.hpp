@@ -12,7 +12,7 @@
 namespace yoke {
 
 struct conformance_options {
-  std::size_t devices = 0; ///< Of every machine; 0 for anything from 1 to 16.
+  std::size_t devices = 0; ///< The devices in each machine, or 0 for any number from 1 to 16.
   std::size_t cases = 500;
   std::uint64_t seed = 1;
 };
@@ -43,7 +43,7 @@ public:
 
   std::size_t below(std::size_t bound);
 
-  /// Cards of 1 to 80 GiB; some are full, and some have attributes that are unknown.
+  /// Returns cards of 1 to 80 GiB. Some are full, and some have unknown attributes.
   std::vector<device_info> machine(std::size_t count);
 
   workload work();
@@ -52,14 +52,15 @@ private:
   std::uint64_t state_;
 };
 
-/// What is wrong with the policy on one case, or nothing.
+/// Returns what is wrong with the policy on one case, or an empty string.
 template <class Policy>
 std::string check_case(Policy& policy, device_span devices, const workload& work) {
   for (int call = 0; call < (learning_policy<Policy> ? 4 : 1); ++call) {
     partition p;
     try {
       p = plan(policy, devices, work);
-    } catch (const capacity_error& refusal) { // Right only if the devices that it may use are full.
+    } catch (const capacity_error& refusal) {
+      // Refusing is right only if the devices that the policy may use are full.
       std::vector<device_cost> device_costs(devices.size(), {.cap = 1});
       if constexpr (!has_split<Policy>)
         if (has_any_memory(devices)) device_costs = device_costs_of(policy, devices, work);
@@ -90,6 +91,7 @@ namespace yoke {
 ///
 /// A policy passes if its results are valid, planning is repeatable, it refuses only work that does
 /// not fit, and all of that still holds after it has observed timings. Each case gets a fresh copy.
+/// A std::exception that the policy throws becomes a failure in the result.
 template <partition_policy Policy>
   requires std::copy_constructible<Policy>
 [[nodiscard]] conformance_result check_policy(const Policy& policy,

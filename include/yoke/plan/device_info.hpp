@@ -12,7 +12,8 @@ namespace yoke {
 
 enum class device_kind : std::uint8_t { gpu, cpu };
 
-/// What a policy knows of a device. An aggregate, so that anyone can describe a machine they lack.
+/// What a policy knows of a device. It is an aggregate, so you can plan for a machine that you do
+/// not have.
 struct device_info {
   std::string name{};
   std::size_t total_memory = 0;
@@ -22,7 +23,7 @@ struct device_info {
   int ordinal = -1; ///< CUDA's number for a GPU.
   std::string uuid{}, pci_bus_id{};
   double latency = 0;         ///< Seconds to start the smallest operation and see it end.
-  int threads = 0;            ///< Of a CPU device.
+  int threads = 0;            ///< The number of threads of a CPU device.
   int compute_capability = 0; ///< 86 for 8.6.
   bool display = false;       ///< It drives a display, so a watchdog ends long kernels.
   std::string problem{};      ///< Why it cannot be used; empty if it can.
@@ -35,10 +36,10 @@ namespace yoke::detail {
 
 std::string_view short_name(const device_info& device);
 
-/// How messages name the device at `index` of a pool.
+/// Returns the name that messages use for the device at `index` of a pool.
 std::string device_text(std::size_t index, const device_info& device);
 
-/// How messages name a GPU that need not be in a pool.
+/// Returns the name that messages use for a GPU which need not be in a pool.
 std::string gpu_text(const device_info& device);
 
 } // namespace yoke::detail

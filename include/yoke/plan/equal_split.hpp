@@ -9,6 +9,7 @@ namespace yoke {
 
 /// Gives every device the same share, as far as its memory allows.
 struct equal_split {
+  /// Returns a weight of 1 for each device.
   [[nodiscard]] std::vector<double> weights(std::span<const device_info> devices,
                                             const workload& /*work*/) const {
     std::vector<double> ones(devices.size(), 1.0);

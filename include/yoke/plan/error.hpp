@@ -28,14 +28,15 @@ public:
       : error(message), needed_(needed),
         available_(std::make_shared<std::vector<std::size_t>>(std::move(available))) {}
 
-  /// The bytes that were asked for.
+  /// Returns the number of bytes that were asked for.
   [[nodiscard]] std::size_t needed() const noexcept { return needed_; }
-  /// The bytes that each device concerned had.
+  /// Returns the bytes that were available on each of the devices concerned.
   [[nodiscard]] const std::vector<std::size_t>& available() const noexcept { return *available_; }
 
 private:
   std::size_t needed_;
-  std::shared_ptr<const std::vector<std::size_t>> available_; // An exception must copy safely.
+  // It is shared so that copying cannot throw.
+  std::shared_ptr<const std::vector<std::size_t>> available_;
 };
 
 /// There is no device to use, or one that was asked for cannot be used.
@@ -50,9 +51,9 @@ public:
   device_error(const std::string& message, int ordinal, int code)
       : error(message), ordinal_(ordinal), code_(code) {}
 
-  /// The CUDA ordinal of the GPU where the failure was seen, or -1.
+  /// Returns the CUDA ordinal of the GPU on which the failure was seen, or -1.
   [[nodiscard]] int ordinal() const noexcept { return ordinal_; }
-  /// The cudaError_t or ncclResult_t, or 0 where neither gave one.
+  /// Returns the cudaError_t or ncclResult_t, or 0 if there was neither.
   [[nodiscard]] int code() const noexcept { return code_; }
 
 private:

@@ -11,13 +11,16 @@
 
 namespace yoke {
 
-/// Splits work in proportions that you choose: `fixed_weights{{3, 1}}`. Weight 0 means never.
+/// Splits work in proportions that you choose: `fixed_weights{{3, 1}}`. A device with weight 0 gets
+/// no work.
 struct fixed_weights {
   std::vector<double> values;
 
-  /// Reads "3,1", "3:1", "3/1" or "0.75 0.25". The decimal mark is a point.
+  /// Reads a list such as "3,1", "3:1", "3/1" or "0.75 0.25". The decimal mark is a point. Throws
+  /// invalid_argument if a weight is missing, negative or not a finite number.
   [[nodiscard]] static fixed_weights parse(std::string_view list);
 
+  /// Returns `values`. Planning throws invalid_argument unless there is one for each device.
   [[nodiscard]] std::vector<double> weights(std::span<const device_info> /*devices*/,
                                             const workload& /*work*/) const {
     return values;

@@ -13,6 +13,8 @@ namespace yoke {
 ///
 /// Choose it to fill the cards evenly. It is seldom the fastest split: see throughput_weighted.
 struct memory_weighted {
+  /// Returns each device's available memory. Throws capacity_error if there are items and no device
+  /// has any memory.
   [[nodiscard]] std::vector<double> weights(std::span<const device_info> devices,
                                             const workload& work) const;
 };

@@ -16,7 +16,7 @@ inline constexpr std::size_t item_limit = std::size_t{1} << 63;
 
 constexpr std::size_t ceil_div(std::size_t a, std::size_t b) { return a / b + (a % b != 0); }
 
-/// a * b, or the largest size_t if that would overflow.
+/// Returns a * b, or the largest size_t if that would overflow.
 constexpr std::size_t saturating_product(std::size_t a, std::size_t b) {
   return b != 0 && a > SIZE_MAX / b ? SIZE_MAX : a * b;
 }
@@ -34,16 +34,20 @@ class partition {
 public:
   partition() = default;
 
+  /// Takes one count for each device. Throws invalid_argument if their sum is over 2^63.
   explicit partition(std::vector<std::size_t> counts);
 
   [[nodiscard]] const std::vector<std::size_t>& counts() const noexcept { return counts_; }
-  /// The number of the first item of `device`; for one past the last device, the total.
+  /// Returns the number of the first item of `device`, or the total for one past the last device.
+  /// Throws invalid_argument for any higher `device`.
   [[nodiscard]] std::size_t offset(std::size_t device) const;
   [[nodiscard]] std::size_t total() const noexcept { return ends_.empty() ? 0 : ends_.back(); }
-  /// The product of the widths that it was multiplied by. Rebalancing keeps such rows whole.
+  /// Returns the product of the widths that it has been multiplied by. Rebalancing keeps rows of
+  /// that many elements whole.
   [[nodiscard]] std::size_t width() const noexcept { return width_; }
 
-  /// The same cut, for rows of `width` elements.
+  /// Returns the partition of the elements, if each item of `rows` is a row of `width` elements.
+  /// Throws invalid_argument if that makes more than 2^63.
   [[nodiscard]] friend partition operator*(const partition& rows, std::size_t width) {
     std::vector<std::size_t> counts = rows.counts_;
     for (std::size_t& count : counts)
@@ -53,6 +57,7 @@ public:
     return elements;
   }
 
+  /// Compares the counts, and ignores the widths.
   friend bool operator==(const partition& a, const partition& b) { return a.counts_ == b.counts_; }
 
 private:
@@ -66,20 +71,23 @@ namespace yoke::detail {
 
 std::string partition_text(const partition& p);
 
-/// The whole number w for which `elements` is `rows * w`, or 0 if there is none.
+/// Returns the whole number w for which `elements` is `rows * w`, or 0 if there is none.
 std::size_t width_between(const partition& rows, const partition& elements);
 
+/// Throws invalid_argument unless `device` is less than `devices`.
 void require_device(std::size_t device, std::size_t devices);
 
-/// `count` items on one device.
+/// Returns the partition with `count` items on `device`, and none on the others.
 partition only_on(std::size_t device, std::size_t devices, std::size_t count = 1);
 
+/// Throws invalid_argument unless `p` has one count for each device.
 void require_devices(const partition& p, std::size_t devices);
 
 } // namespace yoke::detail
 
 namespace yoke {
 
+/// Writes the counts, as in {750, 250}.
 std::ostream& operator<<(std::ostream& out, const partition& p);
 
 } // namespace yoke

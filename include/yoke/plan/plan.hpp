@@ -14,10 +14,11 @@
 
 namespace yoke::detail {
 
-/// Checks a policy's weights. A lane's cap is left at 1 if it may have work, else 0.
+/// Checks a policy's weights, and converts them for the solver. The cap of each result is 1 if the
+/// device may have work, and otherwise 0.
 std::vector<device_cost> device_costs_of(const std::vector<double>& weights, device_span devices);
 
-/// The same for its costs.
+/// Does the same for a policy's costs.
 std::vector<device_cost> device_costs_of(const std::vector<cost>& costs, device_span devices,
                                          std::size_t grain);
 
@@ -28,6 +29,8 @@ inline std::vector<device_cost> device_costs_of(const partition& p, device_span 
 
 inline bool takes_pieces(const workload& work) { return work.multi_pass || work.dynamic; }
 
+/// Caps each device by its memory, and returns the partition that finishes soonest. Throws
+/// capacity_error if the work does not fit.
 partition split_over(std::vector<device_cost> device_costs, device_span devices,
                      const workload& work);
 
@@ -50,10 +53,11 @@ std::vector<device_cost> device_costs_of(const Policy& policy, device_span devic
 
 namespace yoke {
 
-/// Splits `work` so that the devices finish together, within their memory.
+/// Returns the partition of `work` with which the devices finish together, within their memory. It
+/// touches no device, and its time does not depend on the number of items.
 ///
-/// Throws invalid_argument for a bad workload or policy result, and capacity_error if it does not
-/// fit. The time that it takes does not depend on the number of items.
+/// Throws invalid_argument for a bad workload or policy result, capacity_error if the work does not
+/// fit, and no_device_error if `devices` is empty.
 template <partition_policy Policy>
 [[nodiscard]] partition plan(const Policy& policy, std::span<const device_info> devices,
                              const workload& work) {
@@ -145,7 +149,7 @@ YOKE_INLINE partition split_over(std::vector<device_cost> device_costs, device_s
   }
 
   std::vector<std::size_t> counts = solve(device_costs, grains);
-  std::size_t left = work.items; // So the last shard that has items takes the short grain.
+  std::size_t left = work.items; // The last shard that has items takes the short grain.
   for (std::size_t& count : counts)
     left -= count = std::min(saturating_product(count, work.grain), left);
   return partition(std::move(counts));
@@ -157,9 +161,9 @@ YOKE_INLINE partition checked_split(partition p, device_span devices, const work
     throw invalid_argument(text({"the policy's split ", partition_text(p), " has ", p.total(),
                                  " items, but the workload has ", work.items, "."}));
   for (std::size_t i = 0; i < devices.size(); ++i) {
-    const std::size_t count = p.counts()[i], cut = p.offset(i + 1);
-    if (cut % work.grain != 0 && cut != work.items)
-      throw invalid_argument(text({"the policy's split ", partition_text(p), " cuts at item ", cut,
+    const std::size_t count = p.counts()[i], end = p.offset(i + 1);
+    if (end % work.grain != 0 && end != work.items)
+      throw invalid_argument(text({"the policy's split ", partition_text(p), " cuts at item ", end,
                                    ", which is no multiple of the grain, ", work.grain, "."}));
     const std::size_t fit = single_items_that_fit(devices[i], work);
     if (count > fit && !(takes_pieces(work) && fit >= work.grain))

@@ -11,7 +11,8 @@
 
 namespace yoke {
 
-/// A device takes `fixed + n * per_item` seconds for n > 0 items. Infinity means never.
+/// A device takes `fixed + n * per_item` seconds for n > 0 items. A device with an infinite cost
+/// gets no work.
 struct cost {
   double fixed = 0, per_item = 0;
 };
@@ -48,7 +49,8 @@ concept has_split = requires(const P& policy, device_span devices, const workloa
 
 namespace yoke {
 
-/// Has a const `weights`, `costs` or `split`. Of several, the last in that list is used.
+/// A type with a const member `weights`, `costs` or `split`. If it has several, the last in that
+/// list is used.
 template <class P>
 concept partition_policy = detail::has_weights<P> || detail::has_costs<P> || detail::has_split<P>;
 

@@ -19,25 +19,31 @@ namespace yoke {
 
 /// Splits work by the speed that each device has shown at that kind of work, and keeps measuring.
 ///
-/// It starts from memory bandwidth, follows a real change within three calls, and leaves out a
-/// device that would not repay its start. It remembers the 1024 names that were used last.
+/// Its first guess is memory bandwidth. It follows a real change within three calls, and leaves out
+/// a device that would cost more time to start than it saves. It remembers the 1024 names that were
+/// used last.
 class throughput_weighted {
 public:
+  /// Returns each device's cost for work of this name and size. Until such work has been timed, the
+  /// costs are only relative.
   [[nodiscard]] std::vector<cost> costs(std::span<const device_info> devices,
                                         const workload& work) const;
 
+  /// Learns from the timings of one call. Throws invalid_argument, and learns nothing, if one names
+  /// no device or has a time that is negative or not finite.
   void observe(std::span<const device_info> devices, const workload& work,
                std::span<const timing> timings);
 
-  /// Whether work of this name and about this size has been timed on these devices. Until it has,
-  /// an algorithm balances itself by dealing pieces.
+  /// Returns whether work of this name and about this size has been timed on these devices. Until
+  /// it has, an algorithm balances itself by handing out small pieces.
   [[nodiscard]] bool knows(std::span<const device_info> devices, const workload& work) const;
 
-  /// Stores what has been learned, replacing the file in one step.
+  /// Stores what has been learned, and replaces the file in one step. Throws invalid_argument if it
+  /// cannot be written.
   void save(const std::string& file) const;
 
-  /// A policy that starts from saved speeds. Throws invalid_argument if the file is missing,
-  /// damaged, newer than this yoke or over 64 MiB.
+  /// Returns a policy that starts from saved speeds. Throws invalid_argument if the file is
+  /// missing, damaged, from a newer yoke or over 64 MiB.
   [[nodiscard]] static throughput_weighted load(const std::string& file);
 
 private:
@@ -49,8 +55,9 @@ private:
   [[nodiscard]] std::vector<const detail::speed_curve*> curves_of(detail::device_span devices,
                                                                   const workload& work) const;
 
-  /// Each device beyond the best costs the host one more wake and wait. Now and then one that was
-  /// left out is priced as if it started at once, so that it is timed again.
+  /// Adds to every device but the best the time that the host needs to wake it and wait for it. Now
+  /// and then a device that was left out is priced as if it started at once, so that it is timed
+  /// again.
   static void price_joining(std::vector<cost>& costs, detail::device_span devices,
                             const std::vector<const detail::speed_curve*>& curves,
                             std::size_t items);
@@ -63,7 +70,7 @@ private:
 
 namespace yoke::detail {
 
-/// Relative speeds from attributes alone.
+/// Returns relative speeds, judged from the devices' attributes alone.
 inline std::vector<double> prior_speeds(device_span devices, const workload& work) {
   // A CPU beside GPUs starts low, since too large a share of it costs far more than too small.
   constexpr double per_cpu_thread = 1e9;
@@ -84,7 +91,8 @@ inline std::vector<double> prior_speeds(device_span devices, const workload& wor
   return speeds;
 }
 
-/// What each device's speeds are filed under: its UUID or else its name, and a count if it repeats.
+/// Returns the key of each device's speeds: its UUID or else its name, with a count if that
+/// repeats.
 inline std::vector<std::string> speed_keys(device_span devices) {
   std::vector<std::string> keys;
   for (const device_info& device : devices)

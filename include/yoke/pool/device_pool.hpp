@@ -13,17 +13,23 @@ inline namespace YOKE_ABI {
 
 /// Devices that work together. `Policy` decides their shares, and `Reducer` how results travel.
 ///
-/// Starting one creates a context and a thread for each device and measures its link. In an MPI
-/// job of several ranks, a default pool does that at its first use or when a cluster is made of it.
+/// Starting a pool creates a context and a thread for each device, and measures its link. In an MPI
+/// job of several ranks, a default pool starts at its first use or when a cluster is made of it.
 template <partition_policy Policy = throughput_weighted, reducer Reducer = auto_reducer>
 class device_pool : public pool_base {
 public:
   device_pool() : device_pool(pool_options{}) {}
 
+  /// Starts the devices that `options` selects, and waits until they are ready.
+  ///
+  /// Throws invalid_argument for bad options, no_device_error if no device is usable or one that
+  /// was named is not, capacity_error if no pinned memory is left, and device_error if a link that
+  /// the reducer requires fails its test.
   explicit device_pool(pool_options options, Policy policy = {}, Reducer routes = {})
       : pool_base(std::move(options), any_policy(std::move(policy)), erased(std::move(routes))) {}
 
-  /// It has observed all work that has ended. Do not use it while another thread calls the pool.
+  /// Returns the policy, which has observed all work that has ended. It does not wait for other
+  /// work. Do not use the policy while another thread calls the pool.
   [[nodiscard]] Policy& policy() { return held(); }
   [[nodiscard]] const Policy& policy() const { return held(); }
 

@@ -18,30 +18,38 @@ inline namespace YOKE_ABI {
 
 /// What a device_pool of any policy and reducer can do. Take a `pool_base&` to accept them all.
 ///
-/// Calls from several threads take turns. A call from inside a body throws invalid_argument.
+/// Calls from several threads run one at a time. All but `size` throw invalid_argument if they are
+/// made from inside a body, and device_error once a device has failed. A function does not wait for
+/// stream work unless it says so.
 class pool_base {
 public:
   pool_base(const pool_base&) = delete;
   pool_base& operator=(const pool_base&) = delete;
 
+  /// Returns the number of devices.
   [[nodiscard]] std::size_t size() const { return inside()->size(); }
 
-  /// With the memory that is available now.
+  /// Describes the devices, with the memory that is available now.
   [[nodiscard]] std::vector<device_info> devices() const;
 
-  /// The split that `run` would use now.
+  /// Returns the partition that `run` would use now. A learning policy first waits for the first
+  /// two timings of work with this name. Throws as yoke::plan does.
   [[nodiscard]] partition plan(const workload& work) const;
 
-  /// Splits the work, and calls `body(shard&)` for each piece on its device's thread, all devices
-  /// at once. Returns, with the items that each device took, when every body has returned; stream
-  /// work may be pending. If bodies throw, the lowest device's exception is rethrown.
+  /// Partitions the work as `plan` does, and calls `body(shard&)` for each piece on its device's
+  /// thread, on all devices at once.
+  ///
+  /// Returns the number of items that each device took, once every body has returned. Their stream
+  /// work may still be running. If bodies throw, the exception of the lowest device is rethrown.
+  /// Throws cancelled if the progress callback stops it.
   template <std::invocable<shard&> Body>
   partition run(const workload& work, Body&& body) {
     detail::job j{.work = work};
     return submit(j, body);
   }
 
-  /// The same where the data already lies, such as `x.partition()`.
+  /// Does the same over the partition of data that is on the devices already, such as
+  /// `x.partition()`. Throws invalid_argument unless `where` has one count for each device.
   template <std::invocable<shard&> Body>
   partition run(const partition& where, std::string name, Body&& body) {
     detail::job j{.partition = &where};
@@ -56,40 +64,45 @@ public:
     return run(where, "", body);
   }
 
-  /// Calls `body` once on every device, untimed and with no items: for set-up and weight updates.
+  /// Calls `body` once on every device, untimed and with no items. Use it for set-up and for weight
+  /// updates. It returns and rethrows as `run` does.
   template <std::invocable<shard&> Body>
   void each_device(Body&& body) {
     const auto lock = inside()->lock();
     runtime_->on_devices("each_device", runtime_->one_each(), std::ref(body), false);
   }
 
-  /// Waits for all of the pool's stream work.
+  /// Waits for all of the pool's stream work. Throws device_error if any of it failed.
   void wait();
 
-  /// Returns cached memory, from scratch and from containers that are gone, to the system.
+  /// Returns the cached memory of scratch and of destroyed containers to the system. It waits for
+  /// the devices that have any.
   void trim();
 
-  /// Orders the pool's later work on `device` after what is now in your stream on that GPU.
-  /// The host does not wait.
+  /// Orders the pool's later work on `device` after the work that is now in your stream. Throws
+  /// invalid_argument unless `device` is a GPU of the pool and the stream belongs to it.
   void order_after(std::size_t device, stream_handle stream) { order(device, stream, true); }
 
-  /// Orders your stream's later work after the pool's work so far on `device`.
+  /// Orders your stream's later work after the pool's work so far on `device`. Throws
+  /// invalid_argument unless `device` is a GPU of the pool.
   void order_before(std::size_t device, stream_handle stream) { order(device, stream, false); }
 
-  /// The route of every pair of devices, testing those that are still undecided.
+  /// Returns the route of every pair of devices. It first tests those that are still undecided, and
+  /// waits for those tests.
   [[nodiscard]] std::vector<link_info> links();
 
-  /// Waits for the work so far, and says who did what and why.
+  /// Waits for the work so far, and returns what each device did and why.
   [[nodiscard]] pool_report report() const;
 
-  /// Starts to record a timeline, of at most 200,000 spans.
+  /// Waits for the work so far, and starts to record a timeline of at most 200,000 spans.
   void start_trace();
 
-  /// Ends the recording, and writes it as JSON that Perfetto opens.
+  /// Waits for the work so far, ends the recording, and writes it as JSON that Perfetto opens.
+  /// Throws invalid_argument if no trace was started or `out` fails.
   void write_trace(std::ostream& out);
 
-  /// Sets what is told of streamed, dealt and `multi_pass` work; an empty one turns that off.
-  /// It is called on the pool's threads, one call at a time.
+  /// Sets the function that is told the progress of streamed, `dynamic` and `multi_pass` work. An
+  /// empty one turns that off. It is called on the pool's threads, one call at a time.
   void on_progress(progress_callback callback);
 
 protected:
@@ -98,10 +111,10 @@ protected:
   pool_base& operator=(pool_base&&) noexcept = default;
   ~pool_base() = default;
 
-  /// Starts the devices if that was deferred.
+  /// Returns the runtime, after starting the devices if that was deferred.
   [[nodiscard]] const std::shared_ptr<detail::runtime>& inside() const;
 
-  /// The policy, once it has observed all work that has ended. It starts no device.
+  /// Returns the policy, once it has observed all work that has ended. It starts no device.
   [[nodiscard]] any_policy& current_policy() const;
 
 private:
@@ -120,8 +133,8 @@ private:
 
   void order(std::size_t index, stream_handle theirs, bool theirs_first);
   [[nodiscard]] bool has_started() const;
-  /// Starts a default pool, afresh if need be, on the usable GPUs among `ordinals`, with the same
-  /// policy and reducer. It has no containers. If that throws, the pool is as it was.
+  /// Starts or restarts a default pool on the usable GPUs among `ordinals`, with the same policy
+  /// and reducer. The pool must have no containers. If this throws, the pool is unchanged.
   void restart(const std::vector<int>& ordinals);
   /// The caller holds the lock of `deferred_`.
   void start_deferred(const std::vector<int>& ordinals) const;

@@ -6,7 +6,7 @@
 
 namespace yoke {
 
-/// How far a call that is streamed, dealt or `multi_pass` has got.
+/// How far a call has got, if it is streamed or runs in several pieces.
 struct progress {
   std::string_view name;
   std::size_t done = 0; ///< Items handed to the devices, which are at most a few chunks behind.

@@ -22,21 +22,23 @@ struct share_report {
 struct work_report {
   std::string name{};
   std::size_t calls = 0;
-  std::size_t items = 0;    ///< Of the last timed call, as are the next two and `shares`.
-  double seconds = 0;       ///< Of its busiest device.
-  double efficiency = 0;    ///< The time of a perfect split at the measured speeds, over that.
-  double total_seconds = 0; ///< Of all timed calls.
+  /// The items of the last timed call. The next two and `shares` describe that call too.
+  std::size_t items = 0;
+  double seconds = 0; ///< The time of its busiest device.
+  /// The time of a perfect partition at the measured speeds, divided by `seconds`.
+  double efficiency = 0;
+  double total_seconds = 0; ///< The time of all timed calls.
   std::vector<share_report> shares{};
 };
 
-/// Bytes so far, by route.
+/// The bytes that have been moved so far, by route.
 struct traffic_report {
   std::size_t from_host = 0, to_host = 0, direct = 0, staged = 0;
   std::size_t by_reducer = 0;       ///< The size of the buffers in collectives that it took over.
-  std::size_t between_machines = 0; ///< Of buffers, in a cluster's collectives.
+  std::size_t between_machines = 0; ///< The bytes of buffers that a cluster's collectives sent.
 };
 
-/// Who did what, and why. Its size does not grow with the length of the run.
+/// What each device did, and why. Its size does not grow with the length of the run.
 struct pool_report {
   std::vector<device_info> devices{};
   std::vector<device_info> skipped{}; ///< Visible GPUs that could not be used.
@@ -58,7 +60,7 @@ inline std::string percent_text(double fraction) { return decimal(100 * fraction
 
 std::string work_text(const work_report& work, const std::vector<device_info>& devices);
 
-/// Pairs that are alike share a line.
+/// Lists the links, with one line for all the pairs that have the same route and reason.
 std::string links_text(const std::vector<link_info>& links);
 
 std::string device_line(const device_info& d);
@@ -71,9 +73,10 @@ std::string link_json(const link_info& l);
 
 namespace yoke {
 
+/// Writes the report as text for people to read.
 std::ostream& operator<<(std::ostream& out, const pool_report& report);
 
-/// The report as one JSON object, whose keys are the members' names.
+/// Returns the report as one JSON object, whose keys are the names of the members.
 [[nodiscard]] std::string to_json(const pool_report& report);
 
 } // namespace yoke
@@ -93,7 +96,7 @@ YOKE_INLINE std::string padded(std::string_view s, std::size_t width, bool right
   return right ? text({gap, s}) : text({s, gap});
 }
 
-/// Twenty cells, filled to the nearest eighth.
+/// Returns a bar of twenty cells, filled to the nearest eighth of a cell.
 inline std::string bar_text(double fraction) {
   constexpr std::array eighths{" ", "▏", "▎", "▍", "▌", "▋", "▊", "▉", "█"};
   std::string bar;

@@ -21,7 +21,7 @@
 
 namespace yoke::detail {
 
-/// What a device's memory can hold.
+/// A type that can be kept in a device's memory.
 template <class T>
 concept element = std::is_trivially_copyable_v<T> && std::is_default_constructible_v<T>;
 
@@ -43,13 +43,14 @@ concept host_range_of = host_range<R> && std::is_same_v<std::remove_const_t<poin
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// The library's way into the private parts of public types.
+/// Gives the library access to the private parts of public types.
 struct access;
 
 /// Where a shard lies in its job.
 struct placement {
   std::size_t begin = 0, size = 0, pass = 0;
-  const yoke::partition* partition = nullptr; ///< Null unless each device has one run of items.
+  /// Null unless each device has one consecutive range of items.
+  const yoke::partition* partition = nullptr;
   std::size_t first = 0; ///< The number of the first item that `partition` covers.
 };
 
@@ -59,28 +60,30 @@ struct placement {
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// One device's piece of a job, as a body sees it. It lives until the body returns.
+/// One device's piece of a job, as a body sees it. It lives until the body returns. Its functions
+/// issue work in its stream, and do not wait for that work.
 ///
-/// It is no template, because nvcc forbids a device lambda inside a generic one.
+/// It is not a template, because nvcc forbids a device lambda inside a generic one.
 class shard {
 public:
   shard(const shard&) = delete;
   shard& operator=(const shard&) = delete;
   ~shard() = default;
 
-  /// Its index in the pool, which is not its CUDA ordinal.
+  /// Returns the device's index in the pool, which is not its CUDA ordinal.
   [[nodiscard]] std::size_t device() const noexcept { return device_.index; }
   [[nodiscard]] device_kind kind() const noexcept { return device_.info.kind; }
-  /// Its items, numbered over the whole job.
+  /// Its items are [begin, end), numbered over the whole job.
   [[nodiscard]] std::size_t begin() const noexcept { return place_.begin; }
   [[nodiscard]] std::size_t end() const noexcept { return place_.begin + place_.size; }
   [[nodiscard]] std::size_t size() const noexcept { return place_.size; }
-  /// 0 for this device's first piece of this run.
+  /// Returns the number of pieces of this run that the device has had before this one.
   [[nodiscard]] std::size_t pass() const noexcept { return place_.pass; }
-  /// Its cudaStream_t, whose device is current. Null on a CPU.
+  /// Returns its cudaStream_t, whose device is current, or null on a CPU.
   [[nodiscard]] stream_handle stream() const noexcept { return device_.main.handle(); }
 
-  /// Passes `f` a Thrust policy for this device, on its stream and with cached scratch memory.
+  /// Returns `f(policy)` for a Thrust policy that uses this device, its stream and its cached
+  /// scratch memory. A Thrust algorithm that returns a value waits for it.
   template <class F>
   decltype(auto) visit(F&& f) {
     static_assert(!detail::has_gpu || YOKE_GPU_KERNELS || sizeof(F) == 0,
@@ -95,7 +98,7 @@ public:
 #endif
   }
 
-  /// That policy itself, in a program whose devices are all of one kind.
+  /// Returns that policy. It needs a backend whose devices are all of one kind.
   template <class Unused = void>
   [[nodiscard]] auto exec() {
     static_assert(!(detail::has_gpu && detail::has_cpu) || !std::is_void_v<Unused>,
@@ -103,19 +106,23 @@ public:
     return visit([](auto policy) { return policy; });
   }
 
-  /// Calls f(i) for i in [0, n), in parallel, on whatever kind of device this is.
+  /// Calls f(i) for i in [0, n), in parallel, on whatever kind of device this is. Throws
+  /// device_error if the launch fails.
   template <detail::functor<void, std::size_t> F>
   void for_each(std::size_t n, F f) {
     detail::launch(device_, n, detail::returning<void>(f));
   }
 
-  /// Uninitialised memory from the budget, valid for the stream work of this body.
+  /// Returns `n` uninitialised elements that are valid for the stream work of this body. Throws
+  /// capacity_error if they do not fit in the device's budget.
   template <detail::element T>
   [[nodiscard]] ::cuda::std::span<T> scratch(std::size_t n) {
     return {reinterpret_cast<T*>(take(detail::saturating_product(n, sizeof(T)))), n};
   }
 
-  /// Scratch memory that holds a copy of `source`, which is free again when the run returns.
+  /// Returns scratch memory that holds a copy of `source`, which must stay valid and unchanged
+  /// until the run returns. Throws as `scratch` does, and invalid_argument if `source` is device
+  /// memory.
   template <detail::host_range R>
   [[nodiscard]] auto upload(const R& source) {
     using T = std::remove_const_t<detail::pointee_t<const R>>;
@@ -147,7 +154,7 @@ private:
 
   detail::device& device_;
   detail::placement place_;
-  std::size_t slack_; // What scratch may waste without taking from the memory that was planned.
+  std::size_t slack_; // The bytes by which scratch blocks may exceed what was asked for.
   std::vector<detail::buffer> held_;
 
   std::byte* take(std::size_t bytes);

@@ -21,6 +21,7 @@ public:
     requires(!std::is_same_v<Reducer, any_reducer> && reducer<Reducer>)
   any_reducer(Reducer given = {}) : held_(std::make_unique<model<Reducer>>(std::move(given))) {}
 
+  /// Returns the route that the reducer inside chooses.
   [[nodiscard]] route route_between(const device_info& a, const device_info& b) const {
     return held().route_between(a, b);
   }

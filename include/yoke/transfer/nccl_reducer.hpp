@@ -12,8 +12,8 @@
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// Hands collectives to NCCL. Operators and types that NCCL lacks, and transfers that are no
-/// collective, go as with auto_reducer. NCCL starts with the pool.
+/// Hands collectives to NCCL, which it starts when the pool starts. Operators and types that NCCL
+/// lacks, and transfers that are not collectives, are handled as with auto_reducer.
 class nccl_reducer {
 public:
   nccl_reducer() = default;
@@ -25,6 +25,7 @@ public:
       throw invalid_argument("nccl_reducer's start limit must be a positive time.");
   }
 
+  /// Returns route::automatic. Throws invalid_argument if the two devices are one GPU.
   [[nodiscard]] route route_between(const device_info& a, const device_info& b) const {
     if (a.ordinal == b.ordinal)
       throw invalid_argument(detail::gpu_text(a) + " is named twice, but NCCL allows one rank on a "
@@ -32,6 +33,9 @@ public:
     return route::automatic;
   }
 
+  /// Enqueues the collective in NCCL and returns true, or returns false if NCCL cannot give the
+  /// pool's own answer. It waits for NCCL to connect, but not for the result. Throws device_error
+  /// if NCCL fails or passes the start limit.
   bool take_over(const collective& call) {
     const std::size_t ranks = call.ordinals.size();
     if (!std::ranges::all_of(call.flows, [&](const flow& f) { return suits(f, ranks); }))
@@ -39,7 +43,7 @@ public:
     if (!group_ || group_->ordinals() != call.ordinals)
       group_ = std::make_unique<detail::nccl_group>(call.ordinals, start_limit_);
 
-    for (const flow& f : call.flows) // Every rank must give something.
+    for (const flow& f : call.flows) // NCCL needs an input from every rank.
       for (const flow::target& t : f.targets)
         if (f.sources.size() > 1 && source_on(f, t.device) == nullptr)
           group_->gpu(t.device).repeat(t.data, std::span(f.identity).first(f.element_bytes),
@@ -54,6 +58,7 @@ public:
     return true;
   }
 
+  /// Aborts NCCL's communicators, which releases the streams that wait for them.
   void abort() noexcept {
     if (group_) group_->abort();
   }
@@ -83,7 +88,8 @@ private:
     return is_half && f.sources.size() > 2; // NCCL rounds to 16 bits after every step.
   }
 
-  /// A device with nothing to give needs a target, in which the identity can stand.
+  /// Whether NCCL can carry out the flow. A device that is not a source must be a target, so that
+  /// it has somewhere to hold the identity.
   static bool suits(const flow& f, std::size_t ranks) {
     if (f.sources.size() == 1) return f.targets.size() == ranks;
     if (f.type == scalar_type::other || f.op == operation::other) return false;

@@ -80,7 +80,7 @@ struct flow {
   std::size_t count = 0, element_bytes = 1;
   scalar_type type = scalar_type::other;
   operation op = operation::other;
-  std::array<std::byte, 8> identity{}; ///< Of `op`, if neither it nor `type` is `other`.
+  std::array<std::byte, 8> identity{}; ///< The identity of `op`, unless it or `type` is `other`.
 };
 
 /// What a reducer is offered. The vectors are indexed by device.

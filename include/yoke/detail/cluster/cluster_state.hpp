@@ -34,14 +34,14 @@ class cluster_state {
 public:
   pool_base& pool;
   rank_consensus ranks;
-  std::vector<device_info> devices; ///< Of every rank, in order.
+  std::vector<device_info> devices; ///< Those of every rank, in order.
   partition devices_by_rank;
   partition ranks_by_machine;          ///< Consecutive ranks on one machine are a group.
   std::optional<communicator> machine; ///< This rank's group.
-  std::optional<communicator> leaders; ///< The first of each group; unused on the others.
+  std::optional<communicator> leaders; ///< The first rank of each group. The others do not use it.
   work_history history;
   std::vector<std::string> notes;
-  std::size_t sent_bytes = 0; ///< Of buffers, to other groups.
+  std::size_t sent_bytes = 0; ///< The bytes of buffers that were sent to other groups.
 
   cluster_state(pool_base& local, MPI_Comm comm, std::string machine_name)
       : pool(local), ranks(comm) {
@@ -76,7 +76,7 @@ public:
     return devices_by_rank.offset(ranks.world.rank());
   }
 
-  /// The index of the part of `p` that holds item `i`.
+  /// Returns the index of the part of `p` that holds item `i`.
   static std::size_t holder(const partition& p, std::size_t i) {
     std::size_t part = 0;
     while (p.offset(part + 1) <= i)
@@ -84,14 +84,14 @@ public:
     return part;
   }
 
-  /// This rank's counts.
+  /// Returns the counts of this rank's devices.
   [[nodiscard]] partition own_part(const partition& all) const {
     require_devices(all, devices.size());
     const auto first = all.counts().begin() + static_cast<std::ptrdiff_t>(first_device());
     return partition({first, first + static_cast<std::ptrdiff_t>(pool.size())});
   }
 
-  /// Every rank computes it, from the same numbers, and they check that they did.
+  /// Every rank computes the partition from the same numbers, and then they check that they agree.
   partition plan(const workload& work, const work_key& key) {
     const std::string call =
         text({"\"", key.label, "\" of ", work.items, " items (grain ", work.grain, ", ",
@@ -106,16 +106,16 @@ public:
       for (std::size_t i = 0; i < devices.size(); ++i)
         devices[i].available_memory = memory[i];
     }
-    partition split;
+    partition shares;
     const std::exception_ptr thrown = rank_consensus::attempt([&] {
       const auto lock = runtime_of(pool).lock();
-      split = runtime_of(pool).policy().plan(devices, named(work, key));
+      shares = runtime_of(pool).policy().plan(devices, named(work, key));
     });
-    const std::string counts = partition_text(split);
+    const std::string counts = partition_text(shares);
     ranks.agree(call + " split " +
                     (counts.size() < 100 ? counts : text({"#", stable_hash(counts)})),
                 thrown);
-    return split;
+    return shares;
   }
 
   /// Plans `work`, calls `part` to run this rank's items, and learns from the timings of all ranks.
@@ -149,7 +149,7 @@ public:
   }
 
 private:
-  /// One value a device, of which each rank has filled in its own.
+  /// Exchanges a value for each device. Each rank has filled in those of its own devices.
   template <class T>
   void share(std::vector<T>& values) const {
     ranks.world.share(reinterpret_cast<std::byte*>(values.data()), devices_by_rank * sizeof(T));
@@ -167,7 +167,8 @@ private:
     leaders.emplace(ranks.world.get(), machine->rank() == 0 ? 0 : 1);
   }
 
-  /// Ranks whose default pools see the same GPUs of one machine deal them out in turn.
+  /// Divides a machine's GPUs, round robin, between the ranks whose default pools see the same
+  /// ones.
   void divide_gpus(const std::string& machine_name) {
     const bool has_started = access::has_started(pool);
     const bool is_default = !has_started || runtime_of(pool).selection().is_default;
@@ -215,7 +216,8 @@ private:
     }
   }
 
-  /// Devices of any rank that allocate from one GPU, or from one system's memory, divide it.
+  /// Divides the memory of one GPU, or of one system, between the devices of all ranks that
+  /// allocate from it.
   void divide_memory(const std::string& machine_name) {
     runtime& local = runtime_of(pool);
     std::vector<std::uint64_t> own, all;

@@ -25,7 +25,7 @@ inline bool is_mpi_running() {
 /// A communicator of yoke's own, whose messages cannot meet the user's. It moves only bytes.
 class communicator {
 public:
-  /// The ranks of `parent` that give the same `colour`, in their order. Collective.
+  /// Groups the ranks of `parent` that give the same `colour`, in their order. It is collective.
   communicator(MPI_Comm parent, int colour) {
     MPI_Comm_split(parent, colour, 0, &comm_);
     MPI_Comm_set_errhandler(comm_, MPI_ERRORS_ARE_FATAL); // MPI promises nothing after an error.
@@ -56,14 +56,15 @@ public:
     return s;
   }
 
-  /// Each rank has filled its own part of `all`, and gets the others'. Under 2 GiB in all.
+  /// Gives every rank all the parts of `all`, of which each has filled in its own. The total must
+  /// be under 2 GiB.
   void share(std::byte* all, const partition& bytes) const {
     const extents parts(bytes);
     MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_BYTE, all, parts.counts.data(), parts.offsets.data(),
                    MPI_BYTE, comm_);
   }
 
-  /// Every rank's value, in order.
+  /// Returns every rank's value, in order.
   template <class T>
   [[nodiscard]] std::vector<T> gather(const T& mine) const {
     std::vector<T> all(size());
@@ -82,7 +83,8 @@ public:
     return all;
   }
 
-  /// Sends part r of `out` to rank r, and receives part r of `in` from it. Under 2 GiB in all.
+  /// Sends part r of `out` to rank r, and receives part r of `in` from it. Each total must be under
+  /// 2 GiB.
   void transpose(const std::byte* out, const partition& out_bytes, std::byte* in,
                  const partition& in_bytes) const {
     const extents sent(out_bytes), received(in_bytes);

@@ -63,14 +63,14 @@ struct failure {
   }
 };
 
-/// Keeps the ranks of a cluster in step. Every call starts with the same small exchange, so ranks
-/// that fail, differ or leave are met by an error on all the others rather than by a hang.
+/// Keeps the ranks of a cluster in step. Every call starts with the same small exchange. So if a
+/// rank fails, makes a different call or leaves, the others get an error instead of hanging.
 class rank_consensus {
 public:
   communicator world;
 
   explicit rank_consensus(MPI_Comm comm) : world(checked(comm), 0) {
-    // MPI_Finalize deletes this first, so a rank that ends early still says goodbye.
+    // MPI_Finalize deletes this attribute first, so a rank that ends early still tells the others.
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key_, nullptr);
     MPI_Comm_set_attr(MPI_COMM_SELF, key_, this);
   }

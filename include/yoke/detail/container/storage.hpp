@@ -17,7 +17,7 @@ inline runtime& runtime_of(const pool_base& pool) { return *access::inside(pool)
 
 void require_one_length(std::string_view call, std::size_t a, std::size_t b);
 
-/// A vector whose bytes `fill(pointer)` writes.
+/// Returns a vector of `n` elements whose bytes `fill(pointer)` has written.
 template <class T, class Fill>
 std::vector<T> filled_vector(std::size_t n, Fill fill) {
   if constexpr (std::is_same_v<T, bool>) { // std::vector<bool> holds bits.
@@ -30,14 +30,15 @@ std::vector<T> filled_vector(std::size_t n, Fill fill) {
   }
 }
 
-/// A run of elements on each device of a pool. A replicated buffer has the same count on each.
+/// Refers to consecutive elements on each device of a pool, without owning them. A replicated
+/// buffer has the same count on each device.
 struct shards {
   std::shared_ptr<runtime> owner;
   yoke::partition partition;
   std::size_t element_bytes = 1;
   std::vector<std::byte*> data{};
 
-  /// Element `i` of a device's own.
+  /// Returns the address of element `i` of a device's own shard.
   [[nodiscard]] std::byte* at(std::size_t device, std::size_t i = 0) const {
     return data[device] + i * element_bytes;
   }
@@ -48,10 +49,12 @@ struct shards {
 
   static void require_length(std::size_t given, std::size_t own);
 
-  /// Copies from the host: each device's own part, or the same elements to all.
+  /// Copies from the host. Each device gets its own part of `source`, or else all get the same
+  /// elements.
   void upload(const void* source, bool same_to_all) const;
 
-  /// Copies the elements that `which` counts to the host, in order.
+  /// Copies the first `which.counts()[d]` elements of each device d to the host, in order, and
+  /// waits for them.
   void download(void* target, const yoke::partition& which, memory_kind kind) const;
 
   template <class T>
@@ -72,8 +75,8 @@ std::vector<std::size_t> bytes_by_device(const partition& elements, std::size_t 
 /// Shards that own their memory.
 class storage : public shards {
 public:
-  /// Uninitialised. `what` names it in errors.
-  storage(const std::shared_ptr<runtime>& pool, yoke::partition where, std::size_t bytes_each,
+  /// Allocates uninitialised shards, or throws capacity_error. Errors name them as `what`.
+  storage(const std::shared_ptr<runtime>& pool, yoke::partition counts, std::size_t bytes_each,
           std::string_view what);
   storage(const storage&) = delete;
   storage& operator=(const storage&) = delete;
@@ -103,7 +106,8 @@ private:
   std::optional<layout_set::handle> layout_;
 };
 
-/// Where a new vector goes: with the oldest of its length, or else where the policy puts it.
+/// Returns the partition for a new vector: that of the oldest live vector of its length, or else
+/// the policy's.
 partition place_vector(runtime& pool, std::size_t n, std::size_t element_bytes);
 
 } // namespace YOKE_ABI
@@ -191,9 +195,9 @@ YOKE_INLINE std::vector<std::size_t> bytes_by_device(const partition& elements,
   return bytes;
 }
 
-YOKE_INLINE storage::storage(const std::shared_ptr<runtime>& pool, yoke::partition where,
+YOKE_INLINE storage::storage(const std::shared_ptr<runtime>& pool, yoke::partition counts,
                              std::size_t bytes_each, std::string_view what)
-    : shards{pool, std::move(where), bytes_each} {
+    : shards{pool, std::move(counts), bytes_each} {
   const auto lock = pool->lock();
   require_devices(partition, pool->size());
   const std::vector<std::size_t> bytes = bytes_by_device(partition, element_bytes);

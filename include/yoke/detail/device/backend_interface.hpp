@@ -21,10 +21,10 @@ struct location {
 
 enum class peer_access : std::uint8_t { absent, refused, already_on, turned_on };
 
-/// All that the layers above ask of one GPU or one group of CPU threads.
+/// All that the layers above may ask of one GPU or one group of CPU threads.
 ///
-/// Only a pool's own threads call it, and it may leave its device current there. Failures are
-/// thrown as device_error.
+/// Only a pool's own threads call it, and it may leave its device current on them. It throws
+/// device_error on failure.
 class backend {
 public:
   backend() = default;
@@ -38,18 +38,19 @@ public:
   virtual void check_launches() = 0;
 
   [[nodiscard]] virtual std::size_t free_memory() = 0;
-  /// Null if there is no room.
+  /// Returns null if there is not enough memory.
   [[nodiscard]] virtual void* allocate(std::size_t bytes, memory_kind kind) = 0;
-  /// False if this device is past freeing anything.
+  /// Returns false if the block could not be freed, because the device has failed or hung.
   virtual bool release(void* block, memory_kind kind) noexcept = 0;
   [[nodiscard]] virtual location locate(const void* pointer) = 0;
-  /// False where the host faults on all managed memory while any kernel runs, as under WSL2.
+  /// Returns false on systems such as WSL2, where the host faults on all managed memory while any
+  /// kernel runs.
   [[nodiscard]] virtual bool has_concurrent_managed_access() = 0;
 
   [[nodiscard]] virtual stream_handle make_stream() = 0;
   virtual void destroy_stream(stream_handle stream) noexcept = 0;
   virtual void synchronize(stream_handle stream) = 0;
-  /// Whether nothing more will run there, because it is done or has failed.
+  /// Returns whether the stream's work has all ended or failed.
   [[nodiscard]] virtual bool is_idle(stream_handle stream) noexcept = 0;
 
   [[nodiscard]] virtual void* make_event(bool timed) = 0;
@@ -60,7 +61,7 @@ public:
   virtual void wait(void* event) = 0;
   [[nodiscard]] virtual double seconds_between(void* earlier, void* later) = 0;
 
-  /// Within this device, or between it and pinned or managed memory.
+  /// Copies within this device, or between it and pinned or managed memory.
   virtual void copy(void* to, const void* from, std::size_t bytes, stream_handle stream) = 0;
   virtual void copy_from_peer(void* to, int peer, const void* from, std::size_t bytes,
                               stream_handle stream) = 0;
@@ -69,7 +70,8 @@ public:
   [[nodiscard]] virtual peer_access enable_peer(int peer) = 0;
   virtual void disable_peer(int peer) = 0;
 
-  /// Writes `count` copies of a few bytes, by doubling, so that it needs no kernel.
+  /// Writes `count` copies of a short pattern. It doubles what it has written, and so needs no
+  /// kernel.
   void repeat(std::byte* to, std::span<const std::byte> pattern, std::size_t count,
               stream_handle stream);
 };

@@ -12,7 +12,8 @@ inline namespace YOKE_ABI {
 
 /// Times one of a GPU's real uploads now and then, to notice a link that has become faster.
 ///
-/// A stall only lengthens a timing, so each one is a lower bound on the bandwidth. Nothing waits.
+/// A stall can only lengthen a timing, so each one gives a lower bound on the bandwidth. The
+/// sampler never waits.
 class bandwidth_sampler {
 public:
   /// The time of a one-byte copy. A timing that is shorter counts as this long.

@@ -31,8 +31,8 @@ inline device_info describe_cpu(int threads) {
   return cpu;
 }
 
-/// Work on a CPU device is done when the call returns, so it has no streams, and an event is a
-/// time.
+/// A CPU device does its work before each call returns. So it has no streams, and an event is just
+/// the time at which it was recorded.
 class cpu_backend final : public backend {
 public:
   explicit cpu_backend(int threads) : threads_(threads) {}

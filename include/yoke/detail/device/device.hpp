@@ -16,8 +16,9 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// One member of a pool. Kernels run in `main`; `in` and `out` carry transfers beside them, and
-/// are joined into `main` before the call that used them returns.
+/// One device of a pool. Kernels run in the stream `main`. The streams `in` and `out` carry
+/// transfers beside them, and `main` is made to wait for both before the call that used them
+/// returns.
 class device {
 public:
   const std::size_t index;
@@ -25,11 +26,11 @@ public:
   backend& api;
   event_cache events;
   stream main{events}, in{events}, out{events};
-  event bridge = main.record(); ///< Its event orders `main` with users' streams.
+  event bridge = main.record(); ///< This event orders `main` with users' streams.
   memory mem;
   host_link link;
   std::size_t probe_bytes = 0; ///< A transfer of this size takes several latencies.
-  double probe_seconds = 0;    ///< And this long from the host.
+  double probe_seconds = 0;    ///< The time that such a transfer takes from the host.
 
   device(std::size_t position, const device_info& description, backend& calls, health& state,
          host_ranges& ranges, std::span<std::byte> pinned, std::size_t copy_helpers);
@@ -39,17 +40,17 @@ public:
     return main.is_idle() && in.is_idle() && out.is_idle();
   }
 
-  /// False if even the largest probe took little more than the latency.
+  /// Returns false if even the largest probe took little more than the latency.
   [[nodiscard]] bool is_link_measured() const { return probe_seconds >= 4 * info.latency; }
 
-  /// The bytes that its link carries in one latency: the unit in which chunks are sized.
+  /// Returns the bytes that its host link carries in one latency. Chunks are sized in this unit.
   [[nodiscard]] double bytes_per_latency() const { return info.link_bandwidth * info.latency; }
 
-  /// What kind of host memory this is. Throws if the pool cannot use it as a host range.
+  /// Returns the kind of memory that a host range is in. Throws if the pool cannot use it.
   [[nodiscard]] memory_kind host_kind(const void* data, std::size_t bytes) const;
 
-  /// The least time that `operation` took in `s`. Events time it, so that a host which is slow to
-  /// wake does not make a link look slow for good.
+  /// Returns the least time that `operation` takes in `s`, out of several tries. Events time it, so
+  /// that a host which is slow to wake does not make the link look slow.
   template <class Operation>
   static double best_time(stream& s, int tries, Operation operation) {
     double best = 1e9;
@@ -66,7 +67,7 @@ public:
   /// Measures latency, then link speed by transfers that grow until latency no longer dominates.
   void measure();
 
-  /// Bytes a second, from a transfer that `best_time` timed.
+  /// Returns the bytes a second of a transfer that `best_time` timed.
   [[nodiscard]] double rate_of(std::size_t bytes, double seconds) const {
     return static_cast<double>(bytes) /
            std::max(seconds - one_byte_seconds_, one_byte_seconds_ / 2);
@@ -74,7 +75,7 @@ public:
 
 private:
   host_ranges& ranges_;
-  double one_byte_seconds_ = 0; // By `best_time`, so without the host's part of the latency.
+  double one_byte_seconds_ = 0; // Timed by events, so without the host's part of the latency.
 
   /// Sets the latency, the probe and the bandwidth from uploads of up to `largest` bytes.
   void time_uploads(std::byte* target, std::size_t largest);
@@ -103,7 +104,7 @@ YOKE_INLINE void device::measure() {
   std::size_t slack = 0;
   const std::size_t largest = std::min({mem.staging_bytes(), link.slot_bytes()});
   if (!is_gpu()) {
-    info.latency = 2e-6 * (1 + info.threads); // About what waking its threads takes.
+    info.latency = 2e-6 * (1 + info.threads); // This is about the time to wake its threads.
     return;
   }
   if (largest == 0) return;

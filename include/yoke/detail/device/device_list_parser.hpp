@@ -14,14 +14,15 @@ inline namespace YOKE_ABI {
 
 struct choice {
   int gpu = -1;      ///< An index into the visible GPUs, or -1 for the CPU.
-  int threads = 0;   ///< Of the CPU; 0 for the default.
+  int threads = 0;   ///< The CPU's threads, or 0 for the default.
   bool named = true; ///< False if it came from `all`, and so may be skipped.
 };
 
 inline constexpr std::size_t most_devices = 1024;
 inline constexpr int most_threads = 4096;
 
-/// A PCI id without its function, leading zeros or zero domain, as tools differ on those.
+/// Returns a PCI id without its function, leading zeros or zero domain, since tools differ on
+/// those.
 inline std::string plain_pci_id(std::string_view id) {
   std::string out;
   for (std::string_view field : split(id.substr(0, id.find('.')), ":")) {
@@ -54,7 +55,7 @@ private:
   std::string entry_;
   std::vector<choice> chosen_;
 
-  /// Commas, semicolons and blanks all separate, but for blanks around `-` and `:`.
+  /// Splits the list at commas, semicolons and blanks, except for blanks around `-` and `:`.
   static std::vector<std::string> entries_of(std::string_view list) {
     const auto joins = [](char c) { return c == '-' || c == ':'; };
     std::vector<std::string> entries;

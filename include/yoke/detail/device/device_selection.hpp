@@ -20,17 +20,18 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 struct device_selection {
-  std::vector<device_info> members;     ///< With available_memory set to the budget.
-  std::vector<std::size_t> free_memory; ///< Of the members, at the start.
-  std::vector<device_info> skipped;     ///< Each with its problem.
+  std::vector<device_info> members;     ///< The available_memory of each is its budget.
+  std::vector<std::size_t> free_memory; ///< What each member had free at the start.
+  std::vector<device_info> skipped;     ///< The GPUs that cannot be used, each with its problem.
   std::vector<std::string> notes;
   std::vector<int> skippable; ///< The ordinals of the GPUs that nobody named.
-  bool is_default = false;    ///< Nobody named the devices, and no cluster has dealt them.
+  bool is_default = false;    ///< Nobody named the devices, and no cluster has narrowed them.
 };
 
 /// Narrows the GPUs that a pool tries.
 struct gpu_filter {
-  /// The ordinals that a default pool may take; empty for all. With any, it never takes the CPU.
+  /// The ordinals that a default pool may take, or empty for all. If there are any, the pool never
+  /// falls back to the CPU.
   std::vector<int> allowed{};
   /// By ordinal, the CUDA error of an earlier attempt to start that GPU, or 0. It may be short.
   std::vector<int> failures{};
@@ -42,16 +43,18 @@ void validate_options(const pool_options& options);
 /// Whether neither the options nor YOKE_DEVICES name the devices.
 bool is_default_selection(const pool_options& options);
 
-/// The visible GPUs that are not known to be unusable. It creates no context.
+/// Returns the visible GPUs that are not known to be unusable. It creates no context.
 std::vector<device_info> candidate_gpus();
 
-/// The budget of one of `sharers` devices that allocate from the same memory.
+/// Returns the budget of one of `sharers` devices that allocate from the same memory.
 std::size_t budget_of(std::size_t free_bytes, std::size_t sharers, const pool_options& options);
 
 std::unique_ptr<backend> make_backend(const device_info& device, health& state);
 
 void add_cpu(device_selection& r, int threads, std::ptrdiff_t gpus);
 
+/// Chooses the devices, and creates a context on each GPU that it tries. Throws no_device_error if
+/// none is usable or one that was named is not, and invalid_argument for bad options.
 device_selection select_devices(const pool_options& options, const gpu_filter& filter);
 
 } // namespace YOKE_ABI

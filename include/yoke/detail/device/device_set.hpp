@@ -14,8 +14,8 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// A pool's devices, each with its thread. Whatever touches a device runs on one of those threads,
-/// so the caller's current device never changes. One caller at a time.
+/// A pool's devices, each with its own thread. Whatever touches a device runs on one of those
+/// threads, so the caller's current device never changes. Only one thread may call it at a time.
 class device_set {
 public:
   using task = function_ref<void(device&)>;
@@ -37,16 +37,18 @@ public:
   [[nodiscard]] std::span<const std::size_t> everyone() const { return workers_.everyone(); }
   [[nodiscard]] bool has_gpus() const { return devices_[coordinator_]->is_gpu(); }
 
-  /// Runs `work` for those devices at once, each on its own thread. If any throws, the streams
-  /// drain and the first one's exception is rethrown, unless a device has failed.
-  void on(std::span<const std::size_t> who, task work);
+  /// Runs `work` for those devices at once, each on its own thread. If any throws, this
+  /// waits for all streams, and rethrows the first device's exception or else the pool's fatal
+  /// error.
+  void on(std::span<const std::size_t> indices, task work);
   void on(std::size_t one, task work) { on({&one, 1}, work); }
 
-  /// Runs `work` on one thread that may use every device. Transfers between devices are issued
-  /// so, because an event must be recorded before anything waits for it.
+  /// Runs `work` on the coordinator, which is the one thread that may use every device. Transfers
+  /// between devices are issued there, because an event must be recorded before anything waits for
+  /// it.
   void on_coordinator(task work) { on(coordinator_, work); }
 
-  /// Drains the streams, without throwing, and runs `work` on the conducting thread.
+  /// Waits for all streams without throwing, and then runs `work` on the coordinator.
   void finally(function_ref<void()> work) noexcept;
 
 private:
@@ -63,12 +65,14 @@ private:
 
   device_set(pool_options given, const gpu_filter& filter);
 
-  /// One block for the whole pool, so that scarce pinned memory is shared fairly.
+  /// Allocates one pinned block for all the GPUs, so that they share scarce pinned memory fairly.
+  /// Returns the bytes for each.
   std::size_t pin(std::size_t gpus);
 
   void open();
 
-  /// Waits for a device's streams. Those of a failed pool get a moment, and then count as stuck.
+  /// Waits for a device's streams. If the pool has failed, it gives up at the deadline and marks
+  /// the pool as stuck.
   void drain(const device& d) noexcept;
 
   void recover() noexcept;
@@ -117,9 +121,9 @@ YOKE_INLINE device_set::device_set(pool_options given, const gpu_filter& filter)
   }
 }
 
-YOKE_INLINE void device_set::on(std::span<const std::size_t> who, task work) {
+YOKE_INLINE void device_set::on(std::span<const std::size_t> indices, task work) {
   try {
-    workers_.run(who, [&](std::size_t i) {
+    workers_.run(indices, [&](std::size_t i) {
       backends_[i]->select();
       work(*devices_[i]);
     });

@@ -36,7 +36,7 @@ inline std::string uuid_text(const cudaUUID_t& uuid) {
   return out;
 }
 
-/// Uses only calls that create no context.
+/// Describes a GPU, using only calls that create no context.
 inline device_info describe_gpu(int ordinal) {
   device_info gpu;
   gpu.ordinal = ordinal;

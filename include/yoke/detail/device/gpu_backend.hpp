@@ -14,12 +14,13 @@ inline namespace YOKE_ABI {
 
 /// Whether CUDA promises nothing more for the process after this error.
 inline bool is_fatal(cudaError_t code) {
-  const int n = code; // Numbers, since some of the names are newer than CUDA 12.
+  const int n = code; // Some of these codes have no name in CUDA 12.
   return n == 214 || n == 220 || n == 226 || n == 700 || n == 702 || n == 710 ||
          (n >= 714 && n <= 719) || n == 721 || n == 810 || n == 911 || n == cudaErrorUnknown;
 }
 
-/// Passes on the result of a call that may fail, leaving no last error for CUB to take as its own.
+/// Returns the result of a call that is allowed to fail. It clears CUDA's last error, which CUB
+/// would take for its own.
 inline cudaError_t tolerate(cudaError_t code) noexcept {
   if (code != cudaSuccess) static_cast<void>(cudaGetLastError());
   return code;
@@ -59,7 +60,7 @@ public:
     return is_integrated_ ? std::min(system_memory("MemAvailable"), total) : free;
   }
 
-  // cudaMalloc rather than cudaMallocAsync, whose memory ignores peer access.
+  // This uses cudaMalloc, since memory from cudaMallocAsync ignores peer access.
   void* allocate(std::size_t bytes, memory_kind kind) override {
     void* block = nullptr;
     make_current();

@@ -12,8 +12,8 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Whether a pool still works. Its devices share one, since a fatal error on one GPU leaves no
-/// promise for the others.
+/// Records whether a pool still works. Its devices share one, since CUDA promises nothing for any
+/// GPU after a fatal error on one.
 class health {
 public:
   /// While `watching` is set, host waits poll and call `watch`, which throws at a deadline.
@@ -28,7 +28,8 @@ public:
 
   [[nodiscard]] bool failed() const noexcept { return failed_; }
 
-  /// Throws `problem`, and the first such problem from every later `check`.
+  /// Marks the pool as failed. This and every later `check` throw the first problem that was
+  /// reported.
   [[noreturn]] void fail(const device_error& problem);
 
   void check() const {

@@ -28,12 +28,12 @@ public:
 
   struct slot {
     std::byte* data = nullptr;
-    std::vector<event> uses;   ///< It is free once they are reached.
-    std::byte* owed = nullptr; ///< Where its content must still be copied.
-    std::size_t owed_bytes = 0;
+    std::vector<event> uses;     ///< The slot is free once these have been reached.
+    std::byte* target = nullptr; ///< The host memory to which its content must still be copied.
+    std::size_t target_bytes = 0;
   };
 
-  std::size_t uploaded = 0, downloaded = 0; ///< Bytes of host ranges so far.
+  std::size_t uploaded = 0, downloaded = 0; ///< The bytes of host ranges that it has moved so far.
   bandwidth_sampler sampler;
 
   /// `pinned` is empty for a CPU. Up to `helpers` more threads share large host copies.
@@ -42,24 +42,26 @@ public:
 
   [[nodiscard]] std::size_t slot_bytes() const noexcept { return slot_bytes_; }
 
-  /// A pageable source is free again on return, and any other after `flush`.
+  /// Copies to the device in stream order. A pageable source may be reused on return, and any other
+  /// after `flush`.
   void upload(std::byte* to, const std::byte* from, std::size_t bytes, memory_kind kind,
               stream& in);
 
-  /// The target is complete after `flush`.
+  /// Copies to the host in stream order. The target is complete after `flush`.
   void download(std::byte* to, const std::byte* from, std::size_t bytes, memory_kind kind,
                 stream& out);
 
-  /// A slot that may be written after its uses. The caller replaces them with its own.
+  /// Returns the next download slot. The caller must order its writes after the slot's uses, and
+  /// replace those with its own.
   slot& next_outgoing();
 
-  /// A slot that later work of `out` may write. The caller adds its uses.
+  /// Returns the next download slot, which later work in `out` may write. The caller adds its uses.
   slot& outgoing(stream& out);
 
   /// Waits until the host's memory is complete and no longer in use.
   void flush();
 
-  /// Forgets what is owed. The streams of all devices have drained.
+  /// Abandons unfinished downloads. The streams of all devices must be idle.
   void reset() noexcept;
 
 private:
@@ -78,9 +80,11 @@ private:
 
   void note_direct_use(stream& s);
 
-  void settle(slot& s);
+  /// Waits for a slot's uses, and copies its content to the host if it holds a download.
+  void finish(slot& s);
 
-  /// One thread copies about 10 GB/s, which is less than a link carries.
+  /// Copies with several threads if that pays. One thread copies about 10 GB/s, which is less than
+  /// a link carries.
   void host_copy(std::byte* to, const std::byte* from, std::size_t bytes);
 };
 
@@ -114,7 +118,7 @@ YOKE_INLINE void host_link::upload(std::byte* to, const std::byte* from, std::si
   for (std::size_t at = 0; at < bytes; at += slot_bytes_) {
     const std::size_t n = std::min(slot_bytes_, bytes - at);
     slot& s = up_[next_up_++ % ring_size];
-    settle(s);
+    finish(s);
     host_copy(s.data, from + at, n);
     sampler.upload(to + at, s.data, n, in);
     s.uses.push_back(in.record());
@@ -130,14 +134,14 @@ YOKE_INLINE void host_link::download(std::byte* to, const std::byte* from, std::
     slot& s = outgoing(out);
     out.copy(s.data, from + at, n);
     s.uses.push_back(out.record());
-    s.owed = to + at;
-    s.owed_bytes = n;
+    s.target = to + at;
+    s.target_bytes = n;
   }
 }
 
 YOKE_INLINE host_link::slot& host_link::next_outgoing() {
   slot& s = down_[next_down_++ % ring_size];
-  if (s.owed != nullptr) settle(s);
+  if (s.target != nullptr) finish(s);
   return s;
 }
 
@@ -150,7 +154,7 @@ YOKE_INLINE host_link::slot& host_link::outgoing(stream& out) {
 
 YOKE_INLINE void host_link::flush() {
   for (std::size_t i = 0; i < ring_size; ++i)
-    if (slot& s = down_[(next_down_ + i) % ring_size]; s.owed != nullptr) settle(s);
+    if (slot& s = down_[(next_down_ + i) % ring_size]; s.target != nullptr) finish(s);
   for (const auto& [in, last_use] : direct_)
     if (!last_use.reached()) last_use.wait();
   direct_.clear();
@@ -162,7 +166,7 @@ YOKE_INLINE void host_link::reset() noexcept {
   for (auto* ring : {&up_, &down_})
     for (slot& s : *ring) {
       s.uses.clear();
-      s.owed = nullptr;
+      s.target = nullptr;
     }
 }
 
@@ -179,11 +183,11 @@ YOKE_INLINE void host_link::note_direct_use(stream& s) {
   direct_.push_back({&s, std::move(use)});
 }
 
-YOKE_INLINE void host_link::settle(slot& s) {
+YOKE_INLINE void host_link::finish(slot& s) {
   for (const event& use : s.uses)
     if (!use.reached()) use.wait();
   s.uses.clear();
-  if (s.owed != nullptr) host_copy(std::exchange(s.owed, nullptr), s.data, s.owed_bytes);
+  if (s.target != nullptr) host_copy(std::exchange(s.target, nullptr), s.data, s.target_bytes);
 }
 
 YOKE_INLINE void host_link::host_copy(std::byte* to, const std::byte* from, std::size_t bytes) {

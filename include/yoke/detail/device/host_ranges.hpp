@@ -13,7 +13,7 @@ inline namespace YOKE_ABI {
 
 /// Tells what memory a user's host range lies in, and applies a pool's rules for managed memory.
 struct host_ranges {
-  backend* gpu = nullptr; ///< Of any GPU in the pool; null if it has none.
+  backend* gpu = nullptr; ///< That of any GPU in the pool, or null if it has none.
   bool has_cpu_device = false;
   bool has_concurrent_managed_access = true; ///< On every GPU of the pool.
   /// The pool was given managed memory that the host cannot touch while kernels run, so its calls

@@ -30,7 +30,8 @@ static __global__ void empty_kernel() {}
 static kernel_image this_file_image(reinterpret_cast<const void*>(&empty_kernel));
 #endif
 
-/// Why the program's kernels cannot run on `gpu`, which is current; empty if they can.
+/// Returns why the program's kernels cannot run on `gpu`, or an empty string if they can. That GPU
+/// must be current.
 std::string missing_kernels(const device_info& gpu);
 
 } // namespace YOKE_ABI

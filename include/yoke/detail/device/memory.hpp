@@ -16,10 +16,10 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// One device's budget, and a cache of the blocks that were given back.
+/// One device's memory budget, and a cache of the blocks that have been freed.
 ///
-/// Every use of a block is joined into the device's main stream before the call that made it
-/// returns. So a block can be given back from any thread, and reused at once in that stream.
+/// Before a call returns, the device's main stream is made to wait for every use of a block. So a
+/// block can be freed from any thread, and reused at once in that stream.
 class memory {
   struct block {
     void* data;
@@ -27,14 +27,14 @@ class memory {
   };
   using blocks = std::list<block>; // Moving a node between lists cannot throw.
 
-  struct returner {
+  struct deleter {
     memory* owner;
     blocks::iterator node;
     void operator()(std::byte* /*data*/) const noexcept { owner->give_back(node); }
   };
 
 public:
-  using buffer = std::unique_ptr<std::byte, returner>;
+  using buffer = std::unique_ptr<std::byte, deleter>;
 
   /// `name` is the device's, for errors.
   memory(backend& device, stream& main, std::string name, std::size_t budget);
@@ -43,22 +43,24 @@ public:
   ~memory();
 
   [[nodiscard]] std::size_t staging_bytes() const noexcept { return staging_; }
-  /// Calls to the system so far. One makes a timing too long.
+  /// Returns the number of allocations from the system so far. A timing that includes one is too
+  /// long.
   [[nodiscard]] std::size_t allocations() const noexcept { return allocations_; }
 
-  /// The room that was set aside for transfers. It is allocated when first used.
+  /// Returns the memory that is set aside for transfers. It is allocated when first used.
   [[nodiscard]] std::byte* staging();
 
-  /// What containers and plans may use. Cached blocks count.
+  /// Returns the bytes that containers and plans may use, including those of cached blocks.
   [[nodiscard]] std::size_t available() const;
 
-  /// Exactly `bytes`, for a container.
+  /// Allocates exactly `bytes`, for a container. Throws capacity_error if they do not fit.
   [[nodiscard]] buffer allocate(std::size_t bytes) {
     return take(bytes, bytes, bytes, budget_ - set_aside_ - spare_);
   }
 
-  /// At least `bytes`, so that shares can wobble without allocating. The excess comes out of
-  /// `slack`. A little is kept back for this, so a full device can still run an algorithm.
+  /// Allocates at least `bytes`, so that a slightly larger share can reuse the block. The excess is
+  /// taken from `slack`. A little memory is kept back for this, so that a full device can still run
+  /// an algorithm.
   [[nodiscard]] buffer scratch(std::size_t bytes, std::size_t& slack);
 
   /// Lowers the budget to `bytes`, or to what is set aside if that is more. Live blocks stay.
@@ -78,9 +80,9 @@ private:
   std::string name_;
   std::size_t budget_, staging_, spare_, set_aside_ = staging_;
   mutable std::mutex mutex_;
-  blocks live_, cached_; // The cached are oldest first.
+  blocks live_, cached_; // The oldest cached block is first.
   std::size_t used_ = 0, peak_ = 0, cached_bytes_ = 0, allocations_ = 0;
-  buffer room_;
+  buffer staging_block_;
 
   void give_back(blocks::iterator node) noexcept;
 
@@ -88,7 +90,8 @@ private:
 
   void shrink_cache(std::size_t bytes);
 
-  /// A cached block of `bytes` to `largest`, or else a new one of `preferred`.
+  /// Returns a cached block of between `bytes` and `largest`, or else a new one of `preferred`.
+  /// Throws capacity_error if the live blocks would exceed `limit`.
   buffer take(std::size_t bytes, std::size_t preferred, std::size_t largest, std::size_t limit);
 };
 
@@ -108,18 +111,18 @@ YOKE_INLINE memory::memory(backend& device, stream& main, std::string name, std:
       spare_(std::max(staging_ / 4, std::min<std::size_t>(staging_, 64 << 10))) {}
 
 YOKE_INLINE memory::~memory() {
-  room_.reset();
+  staging_block_.reset();
   for (const block& b : cached_)
     device_.release(b.data, memory_kind::device);
 }
 
 YOKE_INLINE std::byte* memory::staging() {
-  if (!room_) {
-    room_ = take(staging_, staging_, staging_, budget_);
+  if (!staging_block_) {
+    staging_block_ = take(staging_, staging_, staging_, budget_);
     const std::lock_guard lock(mutex_);
     set_aside_ = 0;
   }
-  return room_.get();
+  return staging_block_.get();
 }
 
 YOKE_INLINE std::size_t memory::available() const {
@@ -147,7 +150,7 @@ YOKE_INLINE memory::buffer memory::lend(blocks& from, blocks::iterator node) {
   live_.splice(live_.end(), from, node);
   used_ += node->bytes;
   peak_ = std::max(peak_, used_);
-  return {static_cast<std::byte*>(node->data), returner{this, node}};
+  return {static_cast<std::byte*>(node->data), deleter{this, node}};
 }
 
 YOKE_INLINE void memory::shrink_cache(std::size_t bytes) {
@@ -155,7 +158,8 @@ YOKE_INLINE void memory::shrink_cache(std::size_t bytes) {
   std::unique_lock lock(mutex_);
   if (!is_over()) return;
   lock.unlock();
-  main_.synchronize(); // cudaFree is no promised fence. If this throws, the cache keeps its blocks.
+  // cudaFree does not promise to wait for kernels. If this throws, the cache keeps its blocks.
+  main_.synchronize();
   lock.lock();
   for (; is_over(); cached_.pop_front()) {
     cached_bytes_ -= cached_.front().bytes;

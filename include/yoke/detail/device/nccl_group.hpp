@@ -42,23 +42,24 @@ public:
   }
   nccl_group(const nccl_group&) = delete;
   nccl_group& operator=(const nccl_group&) = delete;
-  /// The pool has drained its streams, so aborting loses nothing, and unlike destroying cannot
+  /// The pool's streams are idle by now, so aborting loses nothing. Unlike destroying, it cannot
   /// hang.
   ~nccl_group() { abort(); }
 
   [[nodiscard]] const std::vector<int>& ordinals() const { return ordinals_; }
   [[nodiscard]] backend& gpu(std::size_t rank) const { return *gpus_[rank]; }
 
-  /// Makes `add(rank, communicator)` for every rank in one group, and returns once all is enqueued.
+  /// Calls `add(rank, communicator)` for every rank in one NCCL group, and returns once all of it
+  /// is enqueued.
   template <class Add>
   void call(Add add) {
     check(ncclGroupStart(), -1);
     ncclResult_t result = ncclSuccess;
-    int where = -1;
+    int ordinal = -1;
     try {
       for (std::size_t rank = 0; rank < comms_.size() && is_fine(result); ++rank) {
         gpus_[rank]->select(); // NCCL restores the current device, which must be one of ours.
-        where = ordinals_[rank];
+        ordinal = ordinals_[rank];
         result = add(rank, comms_[rank]);
       }
     } catch (...) {
@@ -67,7 +68,7 @@ public:
       throw;
     }
     const ncclResult_t ended = ncclGroupEnd();
-    check(result, where);
+    check(result, ordinal);
     check(ended, -1);
     await_enqueued();
   }

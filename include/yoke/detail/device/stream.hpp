@@ -15,7 +15,8 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Polls until `done()`. It sleeps only once a fiftieth of the wait so far is worth a sleep.
+/// Polls until `done()` is true. After 2 ms it sleeps between polls, for a fiftieth of the wait so
+/// far and at most 1 ms.
 template <class Done>
 void poll_until(Done done) {
   const clock::time_point start = clock::now();
@@ -54,9 +55,10 @@ private:
   std::array<std::size_t, 2> made_{};
 };
 
-/// A place in a stream. An empty one has been reached already.
+/// A point that has been recorded in a stream. An empty event counts as reached.
 ///
-/// A stream binds to it when told to wait, so it may be dropped straight afterwards.
+/// A stream that is told to wait for an event remembers that point, so the event may be destroyed
+/// straight afterwards.
 class event {
 public:
   event() = default;
@@ -68,15 +70,15 @@ public:
   [[nodiscard]] void* get() const noexcept { return event_.get(); }
   [[nodiscard]] bool reached() const { return !event_ || cache().device.is_done(event_.get()); }
 
-  /// Blocks the calling thread.
+  /// Blocks the calling thread until the event is reached. Throws device_error if the pool fails.
   void wait() const;
 
-  /// Both are timed marks of one device, and have been reached.
+  /// Both events must be timed, belong to one device, and have been reached.
   [[nodiscard]] double seconds_after(const event& earlier) const {
     return cache().device.seconds_between(earlier.event_.get(), event_.get());
   }
 
-  /// Holds up later work of a stream of `device`.
+  /// Makes later work in a stream of `device` wait for this event.
   void precede(backend& device, stream_handle stream) const {
     if (event_) device.order(stream, event_.get());
   }
@@ -103,18 +105,18 @@ public:
   [[nodiscard]] stream_handle handle() const noexcept { return handle_; }
   [[nodiscard]] bool is_idle() const noexcept { return events_.device.is_idle(handle_); }
 
-  /// Empty on a CPU, whose work is done already.
+  /// Records an event after the work so far. It is empty on a CPU, whose work is done already.
   [[nodiscard]] event record() {
     return handle_ != nullptr ? event(events_, false, handle_) : event();
   }
   [[nodiscard]] event record_timed() { return {events_, true, handle_}; }
 
-  /// Orders later work after `place`, which is from `record` on any device.
-  void wait_for(const event& place);
+  /// Orders later work after `point`, which may come from `record` on any device.
+  void wait_for(const event& point);
 
-  void wait_for(const std::vector<event>& places) {
-    for (const event& place : places)
-      wait_for(place);
+  void wait_for(const std::vector<event>& points) {
+    for (const event& point : points)
+      wait_for(point);
   }
 
   void synchronize() {
@@ -148,7 +150,7 @@ YOKE_INLINE void* event_cache::take(bool timed) {
   std::vector<void*>& spare = spare_[timed];
   if (spare.empty()) {
     if (++made_[timed] > spare.capacity())
-      spare.reserve(2 * made_[timed]); // So that `give` cannot throw.
+      spare.reserve(2 * made_[timed]); // With this capacity, `give` cannot throw.
     return device.make_event(timed);
   }
   void* const event = spare.back();
@@ -177,9 +179,9 @@ YOKE_INLINE void event::wait() const {
   state.check();
 }
 
-YOKE_INLINE void stream::wait_for(const event& place) {
-  if (handle_ == nullptr) return place.wait();
-  place.precede(events_.device, handle_);
+YOKE_INLINE void stream::wait_for(const event& point) {
+  if (handle_ == nullptr) return point.wait();
+  point.precede(events_.device, handle_);
 }
 
 } // namespace YOKE_ABI

@@ -10,7 +10,7 @@
 
 namespace yoke::detail {
 
-/// A line of /proc/meminfo in bytes; 8 GiB on a system that has no such file.
+/// Returns a field of /proc/meminfo in bytes, or 8 GiB on a system that has no such file.
 inline std::size_t system_memory(std::string_view field) {
   std::ifstream table("/proc/meminfo");
   for (std::string line; std::getline(table, line);)

@@ -24,45 +24,47 @@ inline double seconds_since(clock::time_point start) {
   return std::chrono::duration<double>(clock::now() - start).count();
 }
 
-/// Threads that last, and run one task each when asked. One caller at a time.
+/// A fixed set of threads, each of which runs one task when asked. Only one thread may call it at a
+/// time.
 class worker_threads {
 public:
-  using task = function_ref<void(std::size_t member)>;
+  using task = function_ref<void(std::size_t worker)>;
 
   explicit worker_threads(std::size_t size);
   worker_threads(const worker_threads&) = delete;
   worker_threads& operator=(const worker_threads&) = delete;
-  ~worker_threads() { dismiss(); }
+  ~worker_threads() { stop(); }
 
-  /// Whether the calling thread belongs to any crew.
+  /// Whether the calling thread is a worker of any such set.
   [[nodiscard]] static bool& is_worker();
 
   [[nodiscard]] std::span<const std::size_t> everyone() const { return everyone_; }
 
-  /// Runs `work` on those members at once, and `meanwhile` here. When all have returned, rethrows
-  /// the exception of the first in the list that threw.
-  void run(std::span<const std::size_t> who, task work, task meanwhile = {});
+  /// Runs `work` on the `chosen` threads at once, and `meanwhile` on the calling thread. When all
+  /// have returned, it rethrows the exception of the first in the list that threw.
+  void run(std::span<const std::size_t> chosen, task work, task meanwhile = {});
 
 private:
-  struct alignas(64) member {
+  struct alignas(64) worker {
     std::atomic<std::uint32_t> tasks{0};
     std::exception_ptr thrown;
     std::thread thread;
   };
 
   std::vector<std::size_t> everyone_;
-  std::vector<member> members_;
-  const task* work_ = nullptr; // Null tells a member to leave.
-  std::atomic<std::uint32_t> running_{0};
+  std::vector<worker> workers_;
+  const task* work_ = nullptr; // Null tells the threads to end.
+  std::atomic<std::uint32_t> busy_{0};
 
-  /// Calls come in bursts and waking a sleeper costs more than a launch, so it stays up a moment.
+  /// Waits until `value` is no longer `from`. It spins for 50 microseconds first, because calls
+  /// come in bursts and waking a thread takes longer than launching a kernel.
   static void await_change(const std::atomic<std::uint32_t>& value, std::uint32_t from);
 
-  static void wake(member& m);
+  static void wake(worker& m);
 
-  void serve(std::size_t index, member& me);
+  void serve(std::size_t index, worker& self);
 
-  void dismiss() noexcept;
+  void stop() noexcept;
 };
 
 } // namespace YOKE_ABI
@@ -73,13 +75,13 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE worker_threads::worker_threads(std::size_t size) : everyone_(size), members_(size) {
+YOKE_INLINE worker_threads::worker_threads(std::size_t size) : everyone_(size), workers_(size) {
   std::iota(everyone_.begin(), everyone_.end(), std::size_t{0});
   try {
     for (const std::size_t i : everyone_)
-      members_[i].thread = std::thread([this, i] { serve(i, members_[i]); });
+      workers_[i].thread = std::thread([this, i] { serve(i, workers_[i]); });
   } catch (...) {
-    dismiss();
+    stop();
     throw;
   }
 }
@@ -89,17 +91,18 @@ YOKE_INLINE bool& worker_threads::is_worker() {
   return flag;
 }
 
-YOKE_INLINE void worker_threads::run(std::span<const std::size_t> who, task work, task meanwhile) {
+YOKE_INLINE void worker_threads::run(std::span<const std::size_t> chosen, task work,
+                                     task meanwhile) {
   work_ = &work;
-  running_ = static_cast<std::uint32_t>(who.size());
-  for (const std::size_t i : who)
-    wake(members_[i]);
-  if (meanwhile) meanwhile(members_.size());
-  for (std::uint32_t left = running_; left != 0; left = running_)
-    await_change(running_, left);
+  busy_ = static_cast<std::uint32_t>(chosen.size());
+  for (const std::size_t i : chosen)
+    wake(workers_[i]);
+  if (meanwhile) meanwhile(workers_.size());
+  for (std::uint32_t left = busy_; left != 0; left = busy_)
+    await_change(busy_, left);
   std::exception_ptr first;
-  for (const std::size_t i : who)
-    if (auto thrown = std::exchange(members_[i].thrown, nullptr); !first) first = std::move(thrown);
+  for (const std::size_t i : chosen)
+    if (auto thrown = std::exchange(workers_[i].thrown, nullptr); !first) first = std::move(thrown);
   if (first) std::rethrow_exception(first);
 }
 
@@ -111,28 +114,28 @@ YOKE_INLINE void worker_threads::await_change(const std::atomic<std::uint32_t>& 
   value.wait(from);
 }
 
-YOKE_INLINE void worker_threads::wake(member& m) {
+YOKE_INLINE void worker_threads::wake(worker& m) {
   ++m.tasks;
   m.tasks.notify_one();
 }
 
-YOKE_INLINE void worker_threads::serve(std::size_t index, member& me) {
+YOKE_INLINE void worker_threads::serve(std::size_t index, worker& self) {
   is_worker() = true;
   for (std::uint32_t done = 0;; ++done) {
-    await_change(me.tasks, done);
+    await_change(self.tasks, done);
     if (work_ == nullptr) return;
     try {
       (*work_)(index);
     } catch (...) {
-      me.thrown = std::current_exception();
+      self.thrown = std::current_exception();
     }
-    if (--running_ == 0) running_.notify_one();
+    if (--busy_ == 0) busy_.notify_one();
   }
 }
 
-YOKE_INLINE void worker_threads::dismiss() noexcept {
+YOKE_INLINE void worker_threads::stop() noexcept {
   work_ = nullptr;
-  for (member& m : members_) {
+  for (worker& m : workers_) {
     wake(m);
     if (m.thread.joinable()) m.thread.join();
   }

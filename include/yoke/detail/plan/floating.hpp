@@ -8,9 +8,10 @@ namespace yoke::detail {
 
 inline constexpr std::uint64_t infinity_bits = std::uint64_t{0x7ff} << 52;
 
-/// The bits of `value` without its sign.
+/// Returns the bits of `value` without its sign.
 inline std::uint64_t magnitude_bits(double value) {
-  const volatile auto bits = std::bit_cast<std::uint64_t>(value); // So that nothing is assumed.
+  // The optimiser cannot see through volatile.
+  const volatile auto bits = std::bit_cast<std::uint64_t>(value);
   return bits << 1 >> 1;
 }
 

@@ -10,7 +10,8 @@
 
 namespace yoke::detail {
 
-/// Says where devices differ by more than a quarter, and what each policy would make of that.
+/// Returns a line for each respect in which the devices differ by more than a quarter, which says
+/// what the choice of policy is then worth.
 inline std::vector<std::string> describe_imbalance(device_span devices) {
   constexpr double even_enough = 0.75;
   constexpr std::array measures{"memory", "FLOPS", "memory bandwidth"};

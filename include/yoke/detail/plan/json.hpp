@@ -8,7 +8,7 @@
 
 namespace yoke::detail {
 
-/// The length of the valid UTF-8 character that `s` starts with, or 0.
+/// Returns the length of the valid UTF-8 character that `s` starts with, or 0.
 inline std::size_t utf8_length(std::string_view s) {
   const auto byte = [&](std::size_t i) {
     return i < s.size() ? static_cast<unsigned char>(s[i]) : 0U;
@@ -25,7 +25,7 @@ inline std::size_t utf8_length(std::string_view s) {
   return overlong || surrogate || start >= 0xF490 ? 0 : length;
 }
 
-/// Any bytes as a JSON string. Those that are not UTF-8 become U+FFFD.
+/// Returns `s` as a JSON string. Bytes that are not UTF-8 become U+FFFD.
 inline std::string json_string(std::string_view s) {
   constexpr std::string_view hex = "0123456789abcdef";
   std::string out = "\"";
@@ -47,7 +47,7 @@ inline std::string json_string(std::string_view s) {
 
 inline std::string json_number(double value) { return is_finite(value) ? text({value}) : "null"; }
 
-/// An array of what `to_json` makes of each value.
+/// Returns a JSON array of `to_json(value)` for each value.
 template <class Range, class ToJson>
 std::string json_array(const Range& values, ToJson to_json) {
   std::string out;

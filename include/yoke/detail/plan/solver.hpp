@@ -14,17 +14,17 @@ namespace yoke::detail {
 
 /// A device as the solver sees it: its k-th grain ends at fixed + k * step / weight.
 ///
-/// Weights divide rather than become steps, so that 3/3 and 1/1 tie exactly.
+/// The weight is kept as a divisor, and not folded into the step, so that 3/3 and 1/1 tie exactly.
 struct device_cost {
   double fixed = 0, step = 1, weight = 1;
-  std::size_t cap = 0; ///< In grains.
+  std::size_t cap = 0; ///< The most grains that it may take.
 
   template <class Real>
   [[nodiscard]] Real finish(std::size_t k) const {
     return Real(fixed) + static_cast<Real>(k) * Real(step) / Real(weight);
   }
 
-  /// The grains that have ended at `time`.
+  /// Returns the number of grains that have ended at `time`.
   template <class Real>
   [[nodiscard]] std::size_t done_by(Real time) const {
     if (cap == 0 || finish<Real>(1) > time) return 0;
@@ -82,8 +82,8 @@ std::vector<std::size_t> solve_in(std::span<const device_cost> device_costs, std
   return counts;
 }
 
-/// Counts, for each lane, its part of the `grains` smallest pairs (finish time, index).
-/// The caps must hold that many.
+/// Assigns `grains` to the devices so that the last ends as early as it can, and returns each
+/// device's count. Ties go to the lowest index. The caps must add up to at least `grains`.
 std::vector<std::size_t> solve(std::span<const device_cost> device_costs, std::size_t grains);
 
 } // namespace yoke::detail

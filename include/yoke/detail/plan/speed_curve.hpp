@@ -18,7 +18,8 @@ namespace yoke::detail {
 /// Jobs within a factor of two share a class.
 inline int size_class(std::size_t items) { return static_cast<int>(std::bit_width(items)); }
 
-/// The fixed cost that two timings imply: where the line through them meets zero items.
+/// Returns the fixed cost that two timings imply, which is the time at which the line through them
+/// reaches zero items.
 inline double intercept(double items, double seconds, double other_items, double other_seconds) {
   const double slope = (other_seconds - seconds) / (other_items - items);
   return std::clamp(seconds - slope * items, 0.0, std::min(seconds, other_seconds));
@@ -33,7 +34,8 @@ public:
   std::size_t samples = 0;
   std::size_t idle = 0; ///< Calls since the device last had items.
 
-  /// The line through this point. Some slope is always left, or a share would have no bound.
+  /// Returns the cost line through this point. Its slope is always positive, since a share would
+  /// otherwise have no bound.
   [[nodiscard]] cost line(double latency) const;
 
   [[nodiscard]] bool spans_with(double other_items) const {
@@ -52,13 +54,13 @@ private:
 /// One device's speed at one kind of work. Caches and occupancy bend the true curve, so it is a
 /// line for each size class rather than one line.
 struct speed_curve {
-  static constexpr int reach = 2; ///< Classes across which a line is trusted.
+  static constexpr int reach = 2; ///< A line is trusted this many size classes away.
 
   std::map<int, speed_point> points;
 
   void add(int size, const timing& sample, double latency);
 
-  /// The timed class nearest to `size`.
+  /// Returns the size class nearest to `size` that has been timed.
   [[nodiscard]] std::optional<int> nearest(int size) const;
 
   [[nodiscard]] std::optional<cost> line(int size, double latency) const;

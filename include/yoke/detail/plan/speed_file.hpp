@@ -19,7 +19,8 @@ namespace yoke::detail {
 inline constexpr int speed_file_version = 1;
 inline constexpr std::size_t largest_speed_file = std::size_t{64} << 20;
 
-/// Makes any text one word: blanks, controls and `%` become %XX, and nothing becomes `%`.
+/// Makes any text one word. Blanks, control characters and `%` become %XX, and empty text becomes
+/// `%`.
 inline std::string escape_word(std::string_view s) {
   constexpr std::string_view hex = "0123456789ABCDEF";
   std::string out;
@@ -63,7 +64,7 @@ inline std::string format_speeds(const speed_table& table) {
   return out + text({"end ", rows, "\n"});
 }
 
-/// Adds one row's six words to the table; false if they are no row.
+/// Adds the row that these six words spell to the table. Returns false if they are not a valid row.
 inline bool parse_speed_row(const std::vector<std::string_view>& words, speed_table& table) {
   if (words.size() != 6) return false;
   const auto name = unescape_word(words[0]), device = unescape_word(words[1]);
@@ -78,7 +79,7 @@ inline bool parse_speed_row(const std::vector<std::string_view>& words, speed_ta
   return table[*name].devices[lower(*device)].points.emplace(size, point).second;
 }
 
-/// `source` names the content in errors.
+/// Parses the content of a file of speeds, or throws invalid_argument. Errors name it as `source`.
 inline speed_table parse_speeds(std::string_view content, std::string_view source) {
   const auto refuse = [&](std::string_view problem) {
     return invalid_argument(

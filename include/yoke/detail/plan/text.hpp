@@ -17,10 +17,10 @@
 
 namespace yoke::detail {
 
-/// `value` with a fixed number of decimals, whatever the locale.
+/// Formats `value` with a fixed number of decimals, whatever the locale.
 std::string decimal(double value, int decimals);
 
-/// One part of a message. It refers to its text, and so lives only as an argument of `text`.
+/// One part of a message. It does not own its text, so use it only as an argument of `text`.
 class word {
 public:
   word(const char* text) : text_(text) {}
@@ -58,10 +58,10 @@ std::string_view trim(std::string_view s);
 
 std::string lower(std::string_view s);
 
-/// The trimmed parts of `s` between any of the separators, without the empty ones.
+/// Returns the trimmed parts of `s` between any of the separators, leaving out empty ones.
 std::vector<std::string_view> split(std::string_view s, std::string_view separators);
 
-/// The number that the whole of `s` spells, but for blanks around it.
+/// Returns the number that `s` spells, if it holds nothing else but blanks around it.
 template <class T>
 std::optional<T> parse_number(std::string_view s) {
   s = trim(s);
@@ -72,7 +72,8 @@ std::optional<T> parse_number(std::string_view s) {
   return value;
 }
 
-/// FNV-1a. Unlike std::hash it is the same in every build, so it can be stored and exchanged.
+/// Returns the FNV-1a hash. Unlike std::hash it is the same in every build, so it can be stored and
+/// exchanged.
 std::uint64_t stable_hash(std::string_view s);
 
 } // namespace yoke::detail

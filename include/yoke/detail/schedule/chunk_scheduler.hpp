@@ -16,66 +16,73 @@ struct piece {
   std::size_t begin = 0, size = 0;
 };
 
-/// Hands out consecutive pieces of a job to whichever device asks. Not thread-safe.
+/// Hands out consecutive pieces of a job to whichever device asks. It is not thread-safe.
 ///
-/// A device's pieces start tiny and grow eightfold. They level off at a part of its share, which is
-/// as fine as the cost of starting a piece allows, and halve towards the end.
+/// A device's pieces start tiny and grow eightfold. They level off at a fraction of its share,
+/// which is as small as the cost of starting a piece allows, and they halve towards the end of the
+/// job.
 class chunk_scheduler {
 public:
   static constexpr double no_watchdog = 1e9;
 
   struct device_limits {
-    double prior = 0;             ///< Relative speed before any timing; 0 to stay out.
-    double latency = 0;           ///< Seconds.
+    double prior = 0;   ///< Its relative speed before any timing, or 0 to give it no work.
+    double latency = 0; ///< Seconds.
     double longest = no_watchdog; ///< Seconds that one piece may take.
     std::size_t limit = 0;        ///< Items that fit at one time.
   };
 
-  /// Items of `uneven` cost come in finer pieces.
+  /// If the items' costs are `uneven`, the pieces are smaller.
   chunk_scheduler(const std::vector<device_limits>& limits, std::size_t items, std::size_t grain,
                   bool uneven)
       : items_(items), grain_(grain), uneven_(uneven) {
     for (const device_limits& p : limits)
-      states_.push_back({.is = p, .active = p.prior > 0 && p.limit > 0});
+      states_.push_back({.limits = p, .active = p.prior > 0 && p.limit > 0});
   }
 
   [[nodiscard]] bool finished() const { return next_ == items_; }
   [[nodiscard]] bool is_active(std::size_t device) const { return states_[device].active; }
 
-  /// The next piece for `device`. It is empty if the others would finish sooner without it: the
-  /// device should ask again once a piece of its own has ended, and is out if it has none.
+  /// Returns the next piece for `device`. It is empty if the others would finish sooner without
+  /// this device. The device should then ask again when a piece of its own has ended, and stop if
+  /// it has none.
   piece take(std::size_t device);
 
-  /// Tells what the oldest piece of `device` took.
+  /// Records the time that the oldest outstanding piece of `device` took.
   void ended(std::size_t device, std::size_t items, double seconds);
 
 private:
   struct device_state {
-    device_limits is;
-    bool active = false, is_full = false;
+    device_limits limits;
+    bool active = false, is_saturated = false;
     std::size_t pieces = 0;
-    double clock = 0;               // Seconds that its ended pieces took.
-    double rate = 0;                // Items a second, in the last of them.
-    double done = 0, busy = 0;      // Items and seconds of those that filled it, or else the last.
+    double clock = 0; // Seconds that its ended pieces took.
+    double rate = 0;  // Items a second, in the last of them.
+    // The items and seconds of the pieces that saturated it, or else of the last.
+    double done = 0, busy = 0;
     double fixed = no_watchdog;     // Seconds that a piece of no items would take, at most.
     double queued = 0, largest = 0; // Items.
-    double unfilled = 0;            // The most items that took hardly longer than none.
+    double unsaturated = 0;         // The largest piece that took hardly longer than an empty one.
 
     /// The first piece may have loaded a module, so it says nothing of speed.
     [[nodiscard]] bool is_timed() const { return pieces > 1; }
-    /// What any piece costs, however small. Kernels may add much to the launch.
-    [[nodiscard]] double overhead() const { return std::max(is.latency, is_timed() ? fixed : 0); }
-    /// A mean over the job so far, which unlike `rate` can be compared between devices.
+    /// Returns the seconds that any piece costs, however small. A kernel may add much to the
+    /// launch.
+    [[nodiscard]] double overhead() const {
+      return std::max(limits.latency, is_timed() ? fixed : 0);
+    }
+    /// Returns its mean speed over the job so far. Unlike `rate`, this can be compared between
+    /// devices.
     [[nodiscard]] double speed(double scale) const {
-      return is_timed() ? done / busy : is.prior * scale;
+      return is_timed() ? done / busy : limits.prior * scale;
     }
   };
 
-  /// The devices that are in, taken together.
-  struct table {
-    double scale = 1;           // What turns a prior into items a second.
-    double speed = 0, rate = 0; // The sums of the seats'.
-    double left = 0;            // Items, dealt or not, that have still to be done.
+  /// Totals over the devices that are still taking pieces.
+  struct totals {
+    double scale = 1;           // Converts a prior to items a second.
+    double speed = 0, rate = 0; // The sums over those devices.
+    double left = 0;            // The items that have still to be done, whether handed out or not.
     double overhead = 0;        // The mean, weighted by speed.
   };
 
@@ -83,9 +90,9 @@ private:
   std::size_t items_, grain_, next_ = 0;
   bool uneven_;
 
-  [[nodiscard]] table table_at(double clock) const;
+  [[nodiscard]] totals totals_at(double clock) const;
 
-  [[nodiscard]] double size_for(const device_state& me, const table& all) const;
+  [[nodiscard]] double size_for(const device_state& state, const totals& all) const;
 };
 
 } // namespace yoke::detail
@@ -95,50 +102,50 @@ private:
 namespace yoke::detail {
 
 YOKE_INLINE piece chunk_scheduler::take(std::size_t device) {
-  device_state& me = states_[device];
-  if (finished() || !me.active) return {};
-  const table all = table_at(me.clock);
-  const double wanted = std::min(size_for(me, all), static_cast<double>(items_ - next_));
+  device_state& state = states_[device];
+  if (finished() || !state.active) return {};
+  const totals all = totals_at(state.clock);
+  const double wanted = std::min(size_for(state, all), static_cast<double>(items_ - next_));
   const std::size_t grains = std::max<std::size_t>(static_cast<std::size_t>(wanted) / grain_, 1);
-  const std::size_t size = std::min({grains * grain_, me.is.limit, items_ - next_});
+  const std::size_t size = std::min({grains * grain_, state.limits.limit, items_ - next_});
 
-  const double mine = me.queued + static_cast<double>(size), speed = me.speed(all.scale);
-  if (me.is_timed() && mine * (all.speed - speed) > (all.left - me.queued) * speed) {
-    me.active = me.queued > 0;
+  const double queued = state.queued + static_cast<double>(size), speed = state.speed(all.scale);
+  if (state.is_timed() && queued * (all.speed - speed) > (all.left - state.queued) * speed) {
+    state.active = state.queued > 0;
     return {};
   }
-  me.queued = mine;
+  state.queued = queued;
   return {std::exchange(next_, next_ + size), size};
 }
 
 YOKE_INLINE void chunk_scheduler::ended(std::size_t device, std::size_t items, double seconds) {
-  device_state& me = states_[device];
+  device_state& state = states_[device];
   const auto n = static_cast<double>(items);
   seconds = std::max(seconds, 1e-9);
-  me.queued = std::max(me.queued - n, 0.0);
-  me.largest = std::max(me.largest, n);
-  me.rate = n / seconds;
-  me.clock += seconds;
-  if (++me.pieces == 1) return;
-  me.fixed = std::min(me.fixed, seconds);
-  if (!me.is_full) {
-    me.is_full = seconds > 1.5 * me.overhead();
-    if (!me.is_full && me.pieces > 2) me.unfilled = n;
-    if (me.is_full && n > me.done)
-      me.fixed = std::min(me.fixed, intercept(me.done, me.busy, n, seconds));
-    me.done = me.busy = 0;
+  state.queued = std::max(state.queued - n, 0.0);
+  state.largest = std::max(state.largest, n);
+  state.rate = n / seconds;
+  state.clock += seconds;
+  if (++state.pieces == 1) return;
+  state.fixed = std::min(state.fixed, seconds);
+  if (!state.is_saturated) {
+    state.is_saturated = seconds > 1.5 * state.overhead();
+    if (!state.is_saturated && state.pieces > 2) state.unsaturated = n;
+    if (state.is_saturated && n > state.done)
+      state.fixed = std::min(state.fixed, intercept(state.done, state.busy, n, seconds));
+    state.done = state.busy = 0;
   }
-  me.done += n;
-  me.busy += seconds;
+  state.done += n;
+  state.busy += seconds;
 }
 
-YOKE_INLINE chunk_scheduler::table chunk_scheduler::table_at(double clock) const {
-  table all{.left = static_cast<double>(items_ - next_)};
+YOKE_INLINE chunk_scheduler::totals chunk_scheduler::totals_at(double clock) const {
+  totals all{.left = static_cast<double>(items_ - next_)};
   double speeds = 0, priors = 0;
   for (const device_state& s : states_) {
     if (!s.is_timed()) continue;
     speeds += s.speed(0);
-    priors += s.is.prior;
+    priors += s.limits.prior;
   }
   if (priors > 0) all.scale = speeds / priors;
   for (const device_state& s : states_) {
@@ -152,21 +159,23 @@ YOKE_INLINE chunk_scheduler::table chunk_scheduler::table_at(double clock) const
   return all;
 }
 
-YOKE_INLINE double chunk_scheduler::size_for(const device_state& me, const table& all) const {
-  // Either measure can flatter a device that has had cheaper items than the others.
+YOKE_INLINE double chunk_scheduler::size_for(const device_state& state, const totals& all) const {
+  // Either measure overrates a device that has had cheaper items than the others, so take the
+  // lower.
   const double share =
-      std::min(me.speed(all.scale) / all.speed, me.is_timed() ? me.rate / all.rate : 1);
+      std::min(state.speed(all.scale) / all.speed, state.is_timed() ? state.rate / all.rate : 1);
   const double whole = static_cast<double>(items_) * share;
-  if (me.pieces == 0) // With a watchdog, nothing may be assumed of what an item costs.
-    return me.is.longest < no_watchdog ? 1 : whole / (uneven_ ? 4096 : 512);
+  if (state.pieces == 0) // With a watchdog, nothing may be assumed of what an item costs.
+    return state.limits.longest < no_watchdog ? 1 : whole / (uneven_ ? 4096 : 512);
   // A slow device starts pieces as often as the rest, though that costs it more: its time is worth
   // little, and one long piece of costly items would hold up the job.
   const double level =
-      uneven_ ? std::clamp(100 * all.overhead * me.rate, whole / 256, whole / 24) : whole / 4;
-  const double due = all.left * share - me.queued;
-  const double worth_starting = me.rate * std::max(3 * me.overhead(), me.busy / 256);
-  const double size = std::max(std::min(std::max(level, me.unfilled), due / 2), worth_starting);
-  return std::min({size, 8 * me.largest, me.rate * me.is.longest});
+      uneven_ ? std::clamp(100 * all.overhead * state.rate, whole / 256, whole / 24) : whole / 4;
+  const double due = all.left * share - state.queued;
+  const double worth_starting = state.rate * std::max(3 * state.overhead(), state.busy / 256);
+  const double size =
+      std::max(std::min(std::max(level, state.unsaturated), due / 2), worth_starting);
+  return std::min({size, 8 * state.largest, state.rate * state.limits.longest});
 }
 
 } // namespace yoke::detail

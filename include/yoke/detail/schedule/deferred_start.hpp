@@ -1,4 +1,4 @@
-// Lets a cluster deal out a machine's GPUs before any rank has made a context on them.
+// Lets a cluster divide a machine's GPUs between its ranks before any of them has made a context.
 #pragma once
 
 #include <yoke/detail/transfer/transfer_engine.hpp>

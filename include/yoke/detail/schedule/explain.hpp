@@ -52,7 +52,8 @@ inline work_report explain(const work_record& record, bool learns) {
   return work;
 }
 
-/// The seconds that the work and collectives so far would take on those devices alone, well split.
+/// Returns the seconds that the work and collectives so far would take on `members` alone, if well
+/// balanced.
 inline double time_on(const std::vector<std::size_t>& members, const work_history& history,
                       device_span devices) {
   double seconds = 0, links = 0, slowest_link = 1e300, latency = 0;
@@ -75,7 +76,8 @@ inline double time_on(const std::vector<std::size_t>& members, const work_histor
          static_cast<double>(history.collectives) * latency;
 }
 
-/// Tries each device alone, and the pool without each device.
+/// Returns advice to use fewer devices, if that would be faster. It tries each device alone, and
+/// the pool without each device.
 inline std::string advise_smaller_pool(const work_history& history, device_span devices) {
   if (history.collectives == 0 || history.records.empty() || devices.size() < 2) return "";
   std::vector<std::size_t> all(devices.size()), best;

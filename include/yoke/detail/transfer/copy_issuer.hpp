@@ -11,8 +11,8 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Carries bytes between devices in their `in` and `out` streams, beside whatever `main` does.
-/// It lives for one exchange, on the conductor.
+/// Issues copies between devices in their `in` and `out` streams, so that they run beside the work
+/// in `main`. It lives for one exchange, and is used on the coordinator.
 class copy_issuer {
 public:
   /// Transfers start after the work that is in the main streams now.
@@ -25,8 +25,8 @@ public:
     }
   }
 
-  /// Sends bytes of one device, which are complete at `ready` (or at the start, if it is null), to
-  /// others. They arrive in the targets' `in` streams. Staged targets share one download.
+  /// Copies bytes of one device to others, in the targets' `in` streams. The copies start after
+  /// `ready`, or at the start of the exchange if that is null. Staged targets share one download.
   void send(flow::source from, std::span<const flow::target> targets, std::size_t bytes,
             const event* ready) {
     device& source = devices_[from.device];
@@ -37,7 +37,7 @@ public:
       links_.between(from.device, to.device).bytes += bytes;
       if (!source.is_gpu()) {
         target.link.upload(to.data, from.data, bytes, memory_kind::pageable, target.in);
-        target.link.uploaded -= bytes; // The link has counted them.
+        target.link.uploaded -= bytes; // They count as traffic between devices instead.
       } else if (!target.is_gpu()) {
         source.link.download(to.data, from.data, bytes, memory_kind::pageable, source.out);
         source.link.downloaded -= bytes;
@@ -54,7 +54,7 @@ public:
     if (!staged.empty()) stage(source, from.data, staged, bytes);
   }
 
-  /// Places that come after every read of a device's memory so far.
+  /// Returns events that come after every read of a device's memory so far.
   [[nodiscard]] std::vector<event> reads_of(std::size_t device) {
     std::vector<event> reads;
     reads.push_back(devices_[device].out.record());
@@ -63,7 +63,8 @@ public:
     return reads;
   }
 
-  /// Where each main stream was when the exchange began. Nothing can be sent afterwards.
+  /// Returns the events that mark the start of the exchange in each main stream. Nothing can be
+  /// sent afterwards.
   [[nodiscard]] std::vector<event> release_starts() { return std::move(starts_); }
 
   /// Orders each main stream after the transfers that touch its device.
@@ -78,7 +79,8 @@ private:
   device_set& devices_;
   link_table& links_;
   std::vector<event> starts_;
-  std::vector<std::vector<std::size_t>> readers_; // Who has copied directly from each device.
+  // By device, those that have copied directly from it.
+  std::vector<std::vector<std::size_t>> readers_;
 
   void stage(device& source, const std::byte* data, std::span<const flow::target> targets,
              std::size_t bytes) {

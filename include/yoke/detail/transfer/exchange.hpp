@@ -10,22 +10,23 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// result[i] = row 0's [i] combined with row 1's, and so on in order.
+/// Describes one combining kernel: result[i] is element i of row 0, combined with that of row 1,
+/// and so on in order.
 struct fold_rows {
   const std::byte* rows;
   std::size_t row_count, stride; ///< The stride is in bytes.
-  std::size_t own_row;           ///< This row is at `own` instead; none if it is row_count.
+  std::size_t own_row; ///< This row is read from `own` instead. It is row_count if there is none.
   const std::byte* own;
   std::byte* result; ///< May be one of the rows.
   std::size_t count;
 };
 
-/// A device's place among the sources, or their number.
+/// Returns a device's index among the flow's sources, or their number if it is not one.
 inline std::size_t row_of(const flow& f, std::size_t device) {
   return index_where(f.sources, [&](const flow::source& s) { return s.device == device; });
 }
 
-/// Enqueues a fold in the main stream of the selected device.
+/// Enqueues the kernel that combines the rows, in the main stream of the selected device.
 using combine_fn = std::function<void(device&, const fold_rows&)>;
 
 /// Flows that are carried out together.

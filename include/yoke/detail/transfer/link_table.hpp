@@ -17,10 +17,10 @@ inline constexpr const char* peer_advice =
     "Peer access may be advertised but broken, as with IOMMU or ACS on. Restart the program with "
     "YOKE_P2P=0 in the environment, or use yoke::host_staged_reducer.";
 
-/// Bytes that no earlier test can have left behind.
+/// Returns bytes that differ from those of any earlier test.
 std::vector<std::byte> fresh_pattern(std::size_t bytes);
 
-/// The first bytes of a device's staging room, once its main stream has got there.
+/// Waits for a device's main stream, and returns the first bytes of its staging memory.
 std::vector<std::byte> read_staging(device& d, std::size_t bytes);
 
 void write_staging(device& d, const std::vector<std::byte>& content);
@@ -29,7 +29,7 @@ void write_staging(device& d, const std::vector<std::byte>& content);
 class link_table {
 public:
   std::size_t pinned_slot_bytes =
-      0; ///< Bytes of small reductions through the host, which have no pair.
+      0; ///< The bytes of small reductions through the host, which belong to no one pair.
 
   link_table(device_set& devices, watchdog& deadlines, const any_reducer& routes);
 
@@ -43,10 +43,12 @@ public:
   /// Whether the reducer asked for a pair to be direct.
   [[nodiscard]] bool insists() const noexcept { return insists_; }
 
-  /// Tests the pairs that the reducer wants direct, and throws if one fails. On the conductor.
+  /// Tests the pairs that the reducer wants direct, and throws if one fails. Call it on the
+  /// coordinator.
   void prove_required();
 
-  /// Settles the pairs that are still `automatic`. On the conductor.
+  /// Tests the pairs that are still `automatic`, and gives each a route. Call it on the
+  /// coordinator.
   void decide();
 
 private:
@@ -59,17 +61,19 @@ private:
 
   [[noreturn]] void refuse(const link_info& link, const std::string& problem) const;
 
-  /// Only a clear loss counts, so that noise does not decide.
+  /// Whether direct copies are slower than staged ones, by so much that noise cannot be the cause.
   [[nodiscard]] bool is_slow(const link_info& link) const;
 
-  /// Why the pair cannot copy directly, or nothing. A link that fails is left as it was found.
-  /// Being slower than staging is a failure unless the reducer asked for a direct link.
+  /// Returns why the pair cannot copy directly, or an empty string. If it cannot, its peer access
+  /// is left as it was found. Being slower than staging is a failure unless the reducer asked for a
+  /// direct link.
   std::string test(link_info& link);
 
-  /// The same for a pair whose peer access is on.
+  /// Does the same for a pair whose peer access is on.
   std::string test_copies(link_info& link);
 
-  /// Sends fresh data by the one call that transfers use, and notes the speed.
+  /// Copies fresh data in the way that transfers do, and records the speed. Returns whether it
+  /// arrived intact.
   bool carries(device& from, device& to, link_info& link);
 };
 

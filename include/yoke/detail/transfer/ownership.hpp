@@ -17,14 +17,15 @@ struct port {
   bool is_staged = false; ///< One download serves all the devices that it sends to.
 };
 
-/// Rates within measuring error become equal, which keeps equal cards in step.
+/// Makes rates equal if they are within measuring error, so that equal cards own equal parts.
 YOKE_ON_DEMAND
 void level_rates(std::span<port> ports);
 
-/// The elements that each device owns, so that the busiest link has as little to carry as it can.
+/// Returns the number of elements that each device owns, chosen so that the busiest link carries as
+/// little as it can.
 ///
-/// An owner receives its part from every other source and sends the result to every other target.
-/// A card on a slow link comes out owning nothing: it sends the buffer once and receives it once.
+/// An owner receives its part from every other source and sends the result to every other target. A
+/// card on a slow link ends up owning nothing: it sends the buffer once and receives it once.
 YOKE_ON_DEMAND
 std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports);
 
@@ -46,7 +47,8 @@ void level_rates(std::span<port> ports) {
 
 YOKE_INLINE_ON_DEMAND
 std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports) {
-  struct load { // In buffers, for a device that owns nothing and for one that owns all.
+  struct load {
+    // The buffers that a link carries if its device owns none of the elements, and if it owns all.
     double none, all;
     [[nodiscard]] double most_within(double allowed) const {
       if (all <= allowed) return 1;
@@ -64,7 +66,7 @@ std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports) {
   double early = 0, late = 0;
   for (std::size_t d = 0; d < ports.size(); ++d) {
     if (gives[d] + takes[d] == 0) continue;
-    early = std::max(early, 1 / ports[d].rate); // Nobody gets away with less than one buffer.
+    early = std::max(early, 1 / ports[d].rate); // Every link carries at least one buffer.
     late = std::max(late, std::max(sources, targets) / ports[d].rate);
   }
   std::vector<device_cost> shares(ports.size());

@@ -16,18 +16,18 @@ inline namespace YOKE_ABI {
 /// A flow with what the library needs to carry it out.
 struct route_plan {
   const flow* what;
-  const combine_fn* fold;         ///< Needed with several sources.
-  std::vector<std::size_t> owned; ///< Elements by device.
+  const combine_fn* fold;         ///< It is needed if there are several sources.
+  std::vector<std::size_t> owned; ///< The number of elements that each device owns.
 };
 
-/// Carries out flows in rounds. In each, every owner collects a piece of its part from the sources
-/// and folds it, and sends out the piece of two rounds before, so that links never wait for
-/// kernels.
+/// Carries out flows in rounds. In each round, every owner collects a piece of its part from the
+/// sources and combines it. It also sends out the piece from two rounds before, so that links never
+/// wait for kernels.
 YOKE_ON_DEMAND
 class pipeline {
 public:
-  /// `unit` is the bytes that the slowest link carries in one latency. Allocates, but issues
-  /// nothing.
+  /// `unit` is the bytes that the slowest link carries in one latency. This allocates staging
+  /// memory, but issues nothing.
   pipeline(device_set& devices, link_table& links, std::span<const route_plan> plans, double unit)
       : devices_(devices), links_(links) {
     std::vector<std::size_t> staging_users(devices.size());
@@ -45,7 +45,8 @@ public:
         traffic[s.device] += static_cast<double>(f.count * f.element_bytes);
     }
 
-    // More rounds shorten the pipeline's fill, but issuing one takes about a latency a pair.
+    // More rounds let the pipeline fill sooner, but issuing one takes about one latency for each
+    // pair.
     const double latencies = *std::max_element(traffic.begin(), traffic.end()) / unit;
     const auto n = static_cast<double>(devices.size());
     const auto rounds = static_cast<std::size_t>(
@@ -133,7 +134,8 @@ private:
   std::vector<pending_copy> pending_;
   std::size_t rounds_ = 0;
 
-  /// Gives a part its share of the owner's staging room, which bounds its pieces.
+  /// Gives a part one of `places` equal shares of its owner's staging memory, which limits the size
+  /// of its pieces.
   void assign_staging(part& p, std::size_t place, std::size_t places) {
     device& owner = devices_[p.owner];
     const std::size_t room = owner.mem.staging_bytes() / places / 64 * 64;
@@ -148,7 +150,8 @@ private:
     p.inbox = owner.mem.staging() + place * room;
   }
 
-  /// In step k every device sends to the k-th after it, so that no link has two users.
+  /// Issues the pending copies. In step k every device sends to the k-th after it, so that no two
+  /// copies share a link.
   void dispatch(copy_issuer& issuer) {
     const std::size_t n = devices_.size();
     const auto step = [n](const pending_copy& p) {

@@ -1,5 +1,5 @@
-// Reductions of buffers so small that calls count for more than bytes. The calls here grow with the
-// number of devices, and the pipeline's with the number of pairs.
+// Reductions of buffers so small that the number of CUDA calls matters more than the bytes. Here it
+// grows with the number of devices, whereas in the pipeline it grows with the number of pairs.
 #pragma once
 
 #include <yoke/detail/transfer/exchange.hpp>
@@ -13,16 +13,17 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Who folds a small flow.
+/// Which devices combine a small flow. The root is its first source.
 enum class small_way : std::uint8_t {
   none,      ///< The pipeline is faster.
-  at_root,   ///< The first source, over direct links.
-  by_one,    ///< The first source, on a board: a pinned slot in which the sources post their rows.
-  by_slices, ///< Every source, a slice of the board each.
-  by_targets ///< Every target, the whole board, which saves the step that fetches the result.
+  at_root,   ///< The root does, after copying the rows over direct links.
+  by_one,    ///< The root does, in a pinned slot to which the sources copy their rows.
+  by_slices, ///< Every source combines one slice of the pinned slot.
+  by_targets ///< Every target combines the whole slot, and so need not fetch the result.
 };
 
-/// `unit` is the bytes that the slowest link carries in one latency.
+/// Estimates each way's time, and returns the fastest. `unit` is the bytes that the slowest link
+/// carries in one latency.
 inline small_way fastest_way(const flow& f, double unit, bool is_direct, bool needs_root) {
   using enum small_way;
   if (f.sources.size() < 2) return none;
@@ -41,7 +42,8 @@ inline small_way fastest_way(const flow& f, double unit, bool is_direct, bool ne
   return each_folds ? by_targets : by_one;
 }
 
-/// Over direct links: the first source pulls the rows and folds them, and the targets pull from it.
+/// Reduces over direct links. The root copies the rows and combines them, and the targets copy the
+/// result from it.
 YOKE_ON_DEMAND
 void reduce_at_root(device_set& devices, link_table& links, const flow& f, const combine_fn& fold) {
   const std::size_t rows = f.sources.size(), bytes = f.count * f.element_bytes;
@@ -70,12 +72,12 @@ void reduce_at_root(device_set& devices, link_table& links, const flow& f, const
     devices[f.sources[row].device].main.wait_for(folded); // Its row has been read.
 }
 
-/// Through the host, in one of the ways that use a board.
+/// Reduces through the host, in one of the ways that use a pinned slot.
 YOKE_ON_DEMAND
 void reduce_in_pinned_slot(device_set& devices, link_table& links, const flow& f,
                            const combine_fn& fold, small_way way) {
   const std::size_t rows = f.sources.size(), bytes = f.count * f.element_bytes;
-  device& root = devices[f.sources[0].device]; // Its stream gathers the others' marks into one.
+  device& root = devices[f.sources[0].device]; // Its stream merges the others' events into one.
   host_link::slot& slot = root.link.next_outgoing();
   std::erase_if(slot.uses, [](const event& use) { return use.reached(); });
   root.main.wait_for(slot.uses);

@@ -25,13 +25,14 @@ struct pool_reducer {
   void (*test)(transfer_engine&) = nullptr;
 };
 
-/// Everything that passes between a pool's devices. All of it is stream-ordered.
+/// Carries out all transfers between a pool's devices, in stream order.
 class transfer_engine {
 public:
   watchdog deadlines;
   link_table links;
   std::vector<std::string> notes;
-  std::size_t delegated_bytes = 0; ///< Of the buffers whose collectives the reducer took over.
+  /// The bytes of the buffers whose collectives the reducer took over.
+  std::size_t delegated_bytes = 0;
 
   transfer_engine(device_set& devices, pool_reducer given);
   transfer_engine(const transfer_engine&) = delete;
@@ -57,10 +58,10 @@ private:
 
   void close() noexcept;
 
-  /// The bytes that the slowest link carries in one latency.
+  /// Returns the bytes that the slowest link carries in one latency.
   [[nodiscard]] double unit() const;
 
-  /// A bound on the seconds that the flows need.
+  /// Returns an upper bound on the seconds that the flows need.
   [[nodiscard]] double slowest_time(std::span<const flow> flows) const;
 
   YOKE_ON_DEMAND
@@ -70,7 +71,7 @@ private:
   static std::vector<std::size_t> owners(const exchange& e, std::size_t i,
                                          std::span<const port> ports);
 
-  /// The place that one stream of each device has been filled to.
+  /// Records an event in one stream of each device.
   [[nodiscard]] std::vector<event> record_all(stream device::* which = &device::main) const;
 
   [[nodiscard]] double allowed_time(std::span<const flow> flows) const;
@@ -79,19 +80,22 @@ private:
   void watch_copies(std::vector<event> starts, std::vector<event> ends, std::span<const flow> flows,
                     user_kernels kernels);
 
-  /// The folder of flow `i`. One that applies a user's operator adds its kernels to `kernels`.
+  /// Returns the combine_fn of flow `i`. If that applies a user's operator, it adds its kernels to
+  /// `kernels`.
   YOKE_ON_DEMAND
   [[nodiscard]] combine_fn combine_fn_of(const exchange& e, std::size_t i,
                                          user_kernels& kernels) const;
 
   [[nodiscard]] bool is_several_gpus() const;
 
+  /// Offers a collective to the reducer. Returns whether it took it over.
   bool offer(std::span<const flow> flows);
 
-  /// A reducer has its own transport, which the link tests do not cover.
+  /// Tests the reducer's collectives, which use a transport that the link tests do not cover.
   void prove_reducer();
 
-  /// False unless every flow is better reduced in one step.
+  /// Reduces the flows without the pipeline if that is faster for all of them. Returns whether it
+  /// did.
   YOKE_ON_DEMAND
   bool run_small(const exchange& e);
 };
@@ -194,7 +198,7 @@ std::vector<port> transfer_engine::measure_ports() const {
     }
   for (const std::size_t i : devices_.everyone()) {
     if (stages[i]) ports[i].rate = devices_[i].info.link_bandwidth;
-    // A CPU beside GPUs holds up the conductor while it folds, so it should own nothing.
+    // A CPU beside GPUs blocks the coordinator while it combines, so it should own nothing.
     ports[i].rate = std::max(ports[i].rate, 1.0);
   }
   level_rates(ports);
@@ -315,7 +319,8 @@ YOKE_INLINE_ON_DEMAND
 bool transfer_engine::run_small(const exchange& e) {
   if (!is_several_gpus() || e.combine_fns.empty()) return false;
   const bool is_direct = !links.has(route::staged);
-  // A board is faster, but direct links are passed over only by choice, and on a clear measurement.
+  // A pinned slot is faster. Direct links are used all the same if the reducer asked for them, or
+  // if a host link could not be measured.
   const auto is_unmeasured = [&](std::size_t i) { return !devices_[i].is_link_measured(); };
   const bool at_root =
       is_direct && (links.insists() || any_where(devices_.everyone(), is_unmeasured));

@@ -16,12 +16,12 @@ inline namespace YOKE_ABI {
 
 /// Gives transfers between devices a deadline without waiting for them.
 ///
-/// It needs no thread: while a transfer is outstanding, whoever waits for a device polls, and
-/// looks here. The time counts from when every device has reached the transfer, and starts again
-/// for as long as a user's operator is what holds the transfer up.
+/// It needs no thread: while a transfer is outstanding, a thread that waits for a device polls, and
+/// calls `look`. The time counts from when every device has reached the transfer. It starts again
+/// for as long as a user's operator is what delays the transfer.
 class watchdog {
 public:
-  /// The places on either side of a kernel that applies a user's operator.
+  /// The events on either side of a kernel that applies a user's operator.
   struct user_kernel {
     event before, after;
   };
@@ -44,7 +44,8 @@ public:
 
   void clear() noexcept;
 
-  /// Forgets the transfers that have ended and counts the rest. Throws if the oldest is overdue.
+  /// Forgets the transfers that have ended, and returns the number of the rest. Throws device_error
+  /// if the oldest is overdue.
   std::size_t look();
 
 private:
