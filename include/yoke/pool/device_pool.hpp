@@ -38,7 +38,7 @@ private:
     detail::pool_reducer held{std::make_shared<any_reducer>(std::move(routes))};
     if constexpr (!std::is_same_v<Reducer, auto_reducer> &&
                   !std::is_same_v<Reducer, host_staged_reducer>)
-      held.test = detail::transfer_engine::test_reducer;
+      held.test = detail::test_reducer;
     return held;
   }
 

@@ -174,14 +174,14 @@ YOKE_INLINE void pool_base::trim() {
 YOKE_INLINE std::vector<link_info> pool_base::links() {
   const auto lock = inside()->lock();
   runtime_->test_links();
-  return runtime_->transfers_.links.all();
+  return runtime_->transfers_->links.all();
 }
 
 YOKE_INLINE pool_report pool_base::report() const {
   const auto lock = inside()->lock();
   runtime_->wait();
   const detail::device_selection& chosen = runtime_->selection();
-  const detail::transfer_engine& transfers = runtime_->transfers_;
+  const detail::transfer_engine& transfers = *runtime_->transfers_;
   pool_report r{.devices = devices(),
                 .skipped = chosen.skipped,
                 .links = transfers.links.all(),
@@ -204,13 +204,13 @@ YOKE_INLINE pool_report pool_base::report() const {
 YOKE_INLINE void pool_base::start_trace() {
   const auto lock = inside()->lock();
   runtime_->wait();
-  runtime_->collector_.start_trace();
+  runtime_->collector_->start_trace();
 }
 
 YOKE_INLINE void pool_base::write_trace(std::ostream& out) {
   const auto lock = inside()->lock();
   runtime_->wait();
-  auto& trace = runtime_->collector_.trace;
+  auto& trace = runtime_->collector_->trace;
   if (!trace) throw invalid_argument("there is no trace to write. Call start_trace first.");
   trace->write(out, runtime_->infos());
   if (!out.flush())
@@ -274,7 +274,7 @@ YOKE_INLINE void pool_base::restart(const std::vector<int>& ordinals) {
     if (!runtime_) return start_deferred(ordinals);
   }
   auto next = std::make_shared<detail::runtime>(runtime_->devices_.options, runtime_->policy_,
-                                                runtime_->transfers_.reducer(),
+                                                runtime_->transfers_->reducer(),
                                                 detail::gpu_filter{ordinals});
   next->on_progress_ = runtime_->on_progress_;
   runtime_ = std::move(next);

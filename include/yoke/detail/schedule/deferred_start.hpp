@@ -1,7 +1,7 @@
 // Lets a cluster divide a machine's GPUs between its ranks before any of them has made a context.
 #pragma once
 
-#include <yoke/detail/transfer/transfer_engine.hpp>
+#include <yoke/detail/transfer/pool_reducer.hpp>
 #include <yoke/device/options.hpp>
 #include <yoke/plan/any_policy.hpp>
 

@@ -4,6 +4,7 @@
 #include <yoke/detail/transfer/exchange.hpp>
 #include <yoke/detail/transfer/link_table.hpp>
 #include <yoke/detail/transfer/ownership.hpp>
+#include <yoke/detail/transfer/pool_reducer.hpp>
 
 #include <algorithm>
 #include <functional>
@@ -15,15 +16,6 @@
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
-
-class transfer_engine;
-
-/// A pool's reducer, with the test that it must pass when the pool starts.
-struct pool_reducer {
-  std::shared_ptr<any_reducer> routes;
-  /// Null for a reducer that needs no test, so that a program with only those compiles none.
-  void (*test)(transfer_engine&) = nullptr;
-};
 
 /// Carries out all transfers between a pool's devices, in stream order.
 class transfer_engine {
@@ -41,15 +33,14 @@ public:
 
   [[nodiscard]] const pool_reducer& reducer() const { return reducer_; }
 
-  /// Tests the links that the reducer wants direct, and its own collectives if it has any.
-  static void test_reducer(transfer_engine& engine);
-
   /// Issues the exchange. What `meanwhile` puts in the main streams runs beside the transfers, and
   /// must not write their sources or touch their targets.
   YOKE_ON_DEMAND
   void run(const exchange& e, const std::function<void()>& meanwhile = {});
 
 private:
+  friend void test_reducer(transfer_engine& engine);
+
   using user_kernels = std::vector<watchdog::user_kernel>;
 
   device_set& devices_;
@@ -121,7 +112,7 @@ YOKE_INLINE transfer_engine::transfer_engine(device_set& devices, pool_reducer g
   }
 }
 
-YOKE_INLINE void transfer_engine::test_reducer(transfer_engine& engine) {
+YOKE_INLINE void test_reducer(transfer_engine& engine) {
   engine.devices_.on_coordinator([&](device&) {
     engine.links.prove_required();
     if (engine.offers_collectives_) engine.prove_reducer();
