@@ -35,11 +35,12 @@ void misuse([[maybe_unused]] yoke::pool_base& pool, [[maybe_unused]] const std::
   (void)yoke::reduce(pool, v);
 #elif defined(HOST_ONLY_FUNCTOR)  // nvcc: calling a __host__ function.*on_host_only
   (void)yoke::transform_reduce(pool, v, on_host_only{}, 0, std::plus{});
-#elif defined(WRONG_ARITY) // nvcc: transform_reduce.*accepts|each member of a zip
+#elif defined(WRONG_ARITY)        // nvcc: each member of a zip
   (void)yoke::transform_reduce(pool, yoke::views::zip(v, v), on_host_only{}, 0, std::plus{});
-#elif defined(WRONG_ARITY_ON_DEVICE) // nvcc: this lambda cannot take the algorithm's arguments
-  (void)yoke::transform_reduce(pool, v, [] __device__(int a, int b) { return a + b; }, 0, std::plus{});
-#elif defined(HIDDEN_RESULT) // nvcc: Give it a trailing return type
+#elif defined(DEVICE_ARITY)       // nvcc: this lambda cannot take the algorithm's arguments
+  (void)yoke::transform_reduce(
+      pool, v, [] __device__(int a, int b) { return a + b; }, 0, std::plus{});
+#elif defined(HIDDEN_RESULT)      // nvcc: Give it a trailing return type
   (void)yoke::views::transform(v, [] __device__(int a) { return a; });
 #elif defined(EXEC_IN_MIXED)      // mixed: Use shard::visit
   pool.each_device([](yoke::shard& s) { (void)s.exec(); });

@@ -19,10 +19,11 @@ inline std::string reason_for(const work_record& record, const work_record::shar
     return share.last.items > 0 ? "where the data lies" : "none of the data lies here";
   if (share.last.items == 0) {
     if (share.fit == 0) return "no item fits in its memory";
-    return learns && share.runs > 0 ? "it would not repay its start" : "the policy gave it none";
+    return learns && share.runs > 0 ? "starting it would cost more time than it saves"
+                                    : "the policy gave it none";
   }
   if (record.kind == split_kind::scheduled)
-    return text({share.last.passes, " pieces, dealt as it came free"});
+    return text({share.last.passes, " pieces, each taken when it was free"});
   if (share.last.passes > 1)
     return text({share.last.passes, " passes: ", share.fit, " items fit at a time"});
   if (share.last.items == share.fit) return "its memory is full";
