@@ -1,6 +1,11 @@
 // The algorithms, each beside CUB on every card alone.
 #include "harness.hpp"
 
+#include <cub/device/device_histogram.cuh>
+#include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
+#include <cub/device/device_select.cuh>
+
 namespace bench {
 
 /// Evenly spread over [0, 1), in no order.

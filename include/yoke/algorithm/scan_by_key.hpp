@@ -76,7 +76,7 @@ void scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out& o
   const auto totals = [&](const chunk& c) {
     using writer =
         write_run_total<Inclusive, A, decltype(keys_of(c)), decltype(target(c)), join_type>;
-    return sink(writer{keys_of(c), target(c), static_cast<A>(init), join});
+    return sink<span>(writer{keys_of(c), target(c), static_cast<A>(init), join});
   };
   std::optional<span> nothing;
   if (!Inclusive) nothing.emplace().is_empty = true;

@@ -24,7 +24,7 @@ void fold_items(on_gpu on, std::size_t n, In in, Op op, T* result) {
   if constexpr (operation_of<Op, T>() != operation::other) {
     reduce_items(on, n, in, seed<T>{T{}, false}, op, result);
   } else { // CUB's reduction needs an operator that commutes. Its scan does not.
-    const auto out = sink(keep_position<T>{result, static_cast<std::ptrdiff_t>(n) - 1});
+    const auto out = sink<T>(keep_position<T>{result, static_cast<std::ptrdiff_t>(n) - 1});
     cub_call(on, [&](void* storage, std::size_t& bytes) {
       return cub::DeviceScan::InclusiveScan(storage, bytes, in, out, returning<T>(op),
                                             chunk_count(n), on.s.stream());
