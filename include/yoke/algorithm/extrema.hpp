@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/detail/algorithm/reduce.hpp>
+#include <yoke/detail/math/candidate.hpp>
 
 #include <cstdint>
 #include <optional>
@@ -8,40 +9,6 @@
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
-
-template <class T, class Index>
-struct candidate {
-  T value;
-  Index index;
-};
-
-/// Positions in a chunk fit in 32 bits, which makes the kernel cheaper.
-template <class T>
-struct make_candidate {
-  __host__ __device__ candidate<T, std::uint32_t> operator()(const T& value,
-                                                             std::uint32_t index) const {
-    return {value, index};
-  }
-};
-
-/// Ties go to a number before a NaN, and then to the lower index, which makes it commute. Under
-/// `<` a NaN ties with everything; `IsPlain` says that this holds without asking the comparator.
-template <class Less, bool Largest, bool IsPlain>
-struct better {
-  Less less;
-  template <class T, class Index>
-  __host__ __device__ candidate<T, Index> operator()(const candidate<T, Index>& a,
-                                                     const candidate<T, Index>& b) const {
-    const auto &low = Largest ? a : b, &high = Largest ? b : a;
-    const bool a_is_nan = is_nan(a.value), b_is_nan = is_nan(b.value);
-    const bool b_wins_tie = a_is_nan != b_is_nan ? a_is_nan : b.index < a.index;
-    const bool is_b =
-        IsPlain && (a_is_nan || b_is_nan)
-            ? b_wins_tie
-            : less(low.value, high.value) || (b_wins_tie && !less(high.value, low.value));
-    return is_b ? b : a;
-  }
-};
 
 template <bool Largest, class In, class Less>
 std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
@@ -61,7 +28,7 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   for (const auto& [begin, best] : found.parts)
     all.push_back({begin, {best.value, begin + best.index}});
   accumulate(pool, found.device, all, choose);
-  return all.empty() ? 0 : all.back().value.index;
+  return all.empty() || (is_plain && is_nan(all.back().value.value)) ? 0 : all.back().value.index;
 }
 
 } // namespace YOKE_ABI
