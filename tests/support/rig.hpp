@@ -17,9 +17,12 @@ inline bool on_rig(const std::string& rig, const std::string& variables = "") {
   if (const char* chosen = std::getenv("YOKE_TEST_RIG")) return key == chosen;
   std::string name = doctest::getContextOptions()->currentTest->m_name;
   std::ranges::replace_if(name, [](char c) { return c == ',' || c == '\''; }, '?');
+  std::filesystem::path libraries = rig.empty() ? "" : YOKE_TEST_VRIG;
+  if (has(rig, "simulated"))
+    libraries += ":" + (libraries.parent_path() / "libvrig_clock.so").string();
   const std::string command =
       "timeout 300 env -u CUDA_VISIBLE_DEVICES -u YOKE_DEVICES YOKE_TEST_RIG='" + key + "' VRIG='" +
-      rig + "' LD_PRELOAD='" + (rig.empty() ? "" : YOKE_TEST_VRIG) + "' " + variables + " '" +
+      rig + "' LD_PRELOAD='" + libraries.string() + "' " + variables + " '" +
       std::filesystem::read_symlink("/proc/self/exe").string() +
       "' --minimal '--test-case=" + name + "'";
   CHECK_MESSAGE(std::system(command.c_str()) == 0, key); // NOLINT(cert-env33-c)

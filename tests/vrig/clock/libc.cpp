@@ -1,0 +1,145 @@
+// The C library's clock, and its ways to block a thread, in simulated time.
+#include "scheduler.hpp"
+
+#include <dlfcn.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdarg>
+#include <ctime>
+
+using namespace vrig::clock;
+
+#define VRIG_REPLACE extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+constexpr Nanoseconds second = 1'000'000'000;
+constexpr Nanoseconds poll_time = 500;                          // One turn of a loop that yields.
+constexpr Nanoseconds wake_call = 2'000, wake_latency = 30'000; // For a thread that has slept.
+
+Nanoseconds nanoseconds(const timespec& time) { return time.tv_sec * second + time.tv_nsec; }
+
+template <class Function> Function* real(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+long with_errno(long result) {
+  if (result >= 0 || result < -4095) return result;
+  errno = static_cast<int>(-result);
+  return -1;
+}
+
+long simulated_futex(const int* word, long operation, int value, const timespec* timeout) {
+  if (operation == FUTEX_WAKE) {
+    const int woken = wake(word, value, wake_latency);
+    if (woken > 0) block(now() + wake_call);
+    return woken;
+  }
+  if (*word != value) return -EAGAIN;
+  const Nanoseconds origin = operation == FUTEX_WAIT ? now() : 0;
+  return block(timeout ? origin + nanoseconds(*timeout) : never, word) ? 0 : -ETIMEDOUT;
+}
+
+int wait_until(pthread_cond_t* condition, pthread_mutex_t* mutex, Nanoseconds deadline) {
+  pthread_mutex_unlock(mutex);
+  const bool was_woken = block(deadline, condition);
+  pthread_mutex_lock(mutex);
+  return was_woken ? 0 : ETIMEDOUT;
+}
+
+struct Start {
+  Thread& thread;
+  void* (*function)(void*);
+  void* argument;
+};
+
+void* run_thread(void* given) {
+  const Start start = *static_cast<Start*>(given);
+  delete static_cast<Start*>(given);
+  enter(start.thread);
+  void* const result = start.function(start.argument);
+  leave();
+  return result;
+}
+
+} // namespace
+
+/// Tells the rig that this library is loaded.
+VRIG_REPLACE void vrig_clock() {}
+
+VRIG_REPLACE int clock_gettime(clockid_t id, timespec* time) {
+  if (id != CLOCK_MONOTONIC)
+    return static_cast<int>(
+        with_errno(system_call(SYS_clock_gettime, id, reinterpret_cast<long>(time))));
+  *time = {now() / second, now() % second};
+  return 0;
+}
+
+VRIG_REPLACE int nanosleep(const timespec* time, timespec*) {
+  block(now() + nanoseconds(*time));
+  return 0;
+}
+
+VRIG_REPLACE int sched_yield() {
+  block(now() + poll_time);
+  return 0;
+}
+
+/// The C++ library's atomics wait through this.
+VRIG_REPLACE long syscall(long number, ...) {
+  va_list list;
+  va_start(list, number);
+  long a[6];
+  for (long& argument : a)
+    argument = va_arg(list, long);
+  va_end(list);
+  if (number != SYS_futex || !is_scheduled())
+    return with_errno(system_call(number, a[0], a[1], a[2], a[3], a[4], a[5]));
+  return with_errno(simulated_futex(reinterpret_cast<int*>(a[0]),
+                                    static_cast<int>(a[1]) & FUTEX_CMD_MASK, static_cast<int>(a[2]),
+                                    reinterpret_cast<timespec*>(a[3])));
+}
+
+VRIG_REPLACE int pthread_create(pthread_t* handle, const pthread_attr_t* attributes,
+                                void* (*function)(void*), void* argument) {
+  static auto* const create = real<decltype(pthread_create)>("pthread_create");
+  Thread& thread = add_thread();
+  const int error = create(handle, attributes, run_thread, new Start{thread, function, argument});
+  thread.handle = *handle;
+  if (error) thread.due = never;
+  return error;
+}
+
+VRIG_REPLACE int pthread_join(pthread_t handle, void** result) {
+  await_exit(handle);
+  return real<decltype(pthread_join)>("pthread_join")(handle, result);
+}
+
+VRIG_REPLACE int pthread_mutex_lock(pthread_mutex_t* mutex) {
+  for (;; sched_yield())
+    if (const int error = pthread_mutex_trylock(mutex); error != EBUSY) return error;
+}
+
+// The rig's streams wait on condition variables, so these wake a thread at once.
+
+VRIG_REPLACE int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex) {
+  return wait_until(condition, mutex, never);
+}
+
+VRIG_REPLACE int pthread_cond_clockwait(pthread_cond_t* condition, pthread_mutex_t* mutex,
+                                        clockid_t, const timespec* deadline) {
+  return wait_until(condition, mutex, nanoseconds(*deadline));
+}
+
+VRIG_REPLACE int pthread_cond_signal(pthread_cond_t* condition) {
+  wake(condition, 1);
+  return 0;
+}
+
+VRIG_REPLACE int pthread_cond_broadcast(pthread_cond_t* condition) {
+  wake(condition, std::numeric_limits<int>::max());
+  return 0;
+}
