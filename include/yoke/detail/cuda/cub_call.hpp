@@ -27,6 +27,20 @@ void cub_call(on_gpu on, Call call, bool dry_run = false) {
   if (!dry_run) check_cub(on, call(storage, bytes));
 }
 
+/// Does the same for a call whose storage depends only on the device and on `n`. Asking CUB for the
+/// size takes four CUDA calls, so each thread remembers the last answer.
+template <class Call>
+void cub_call_of_size(on_gpu on, std::size_t n, Call call) {
+  thread_local struct {
+    int ordinal = -1;
+    std::size_t items = 0, bytes = 0;
+  } last;
+  const int ordinal = access::device_of(on.s).info.ordinal;
+  if (last.ordinal != ordinal || last.items != n) last = {ordinal, n, cub_bytes(on, call)};
+  std::size_t bytes = last.bytes;
+  check_cub(on, call(on.s.scratch<std::byte>(bytes).data(), bytes));
+}
+
 } // namespace YOKE_ABI
 } // namespace yoke::detail
 #endif

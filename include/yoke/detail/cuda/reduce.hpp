@@ -21,7 +21,7 @@ struct seeded {
 
 template <class T, class In, class Op>
 void reduce_items(on_gpu on, std::size_t n, In in, seed<T> start, Op op, T* result) {
-  cub_call(on, [&](void* storage, std::size_t& bytes) {
+  cub_call_of_size(on, n, [&](void* storage, std::size_t& bytes) {
     if constexpr (std::is_arithmetic_v<T> && operation_of<Op, T>() == operation::sum) {
       const T zero = static_cast<T>(-0.0); // CUB has faster code for a plain sum.
       return cub::DeviceReduce::Reduce(storage, bytes, in, result, chunk_count(n),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/detail/plan/search.hpp>
 #include <yoke/device/backend.hpp>
 
@@ -23,8 +24,8 @@ enum class peer_access : std::uint8_t { absent, refused, already_on, turned_on }
 
 /// All that the layers above may ask of one GPU or one group of CPU threads.
 ///
-/// Only a pool's own threads call it, and it may leave its device current on them. It throws
-/// device_error on failure.
+/// Only a pool's own threads call it, or one that it has borrowed. It may leave its device current
+/// on them. It throws device_error on failure.
 class backend {
 public:
   backend() = default;
@@ -34,6 +35,11 @@ public:
 
   /// Makes this the calling thread's device, and forgets that thread's last error.
   virtual void select() = 0;
+  /// Says that other code may have changed the calling thread's device.
+  virtual void forget_selection() noexcept = 0;
+  /// Runs `work` on the calling thread, which is the user's, if that leaves nothing of the thread
+  /// changed. Returns whether it did.
+  virtual bool borrow_thread(function_ref<void()> work) = 0;
   /// Throws if a launch since `select` failed.
   virtual void check_launches() = 0;
 
@@ -47,7 +53,7 @@ public:
   /// kernel runs.
   [[nodiscard]] virtual bool has_concurrent_managed_access() = 0;
 
-  [[nodiscard]] virtual stream_handle make_stream() = 0;
+  [[nodiscard]] virtual stream_handle make_stream(bool is_urgent) = 0;
   virtual void destroy_stream(stream_handle stream) noexcept = 0;
   virtual void synchronize(stream_handle stream) = 0;
   /// Returns whether the stream's work has all ended or failed.
@@ -74,6 +80,12 @@ public:
   /// kernel.
   void repeat(std::byte* to, std::span<const std::byte> pattern, std::size_t count,
               stream_handle stream);
+};
+
+/// Lives while a thread of the pool runs code that may select another device.
+struct foreign_code {
+  backend& api;
+  ~foreign_code() { api.forget_selection(); }
 };
 
 } // namespace YOKE_ABI

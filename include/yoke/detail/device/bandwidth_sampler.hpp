@@ -35,12 +35,12 @@ public:
   }
 
 private:
-  static constexpr std::chrono::milliseconds interval{100};
+  static constexpr std::chrono::microseconds interval{100'000};
 
   double& bandwidth_;
   event start_, stop_;
   double timed_bytes_ = 0;
-  clock::time_point next_sample_;
+  clock::time_point next_sample_, next_read_;
 };
 
 } // namespace YOKE_ABI
@@ -53,11 +53,13 @@ inline namespace YOKE_ABI {
 
 YOKE_INLINE void bandwidth_sampler::upload(std::byte* to, const std::byte* from, std::size_t bytes,
                                            stream& in) {
-  read();
   const bool could_raise =
       least_seconds > 0 && static_cast<double>(bytes) > bandwidth_ * least_seconds;
-  if (!could_raise || stop_.get() != nullptr || clock::now() < next_sample_)
-    return in.copy(to, from, bytes);
+  if (could_raise && clock::now() >= next_read_) {
+    read();
+    next_read_ = clock::now() + interval / 100;
+  }
+  if (!could_raise || stop_ || clock::now() < next_sample_) return in.copy(to, from, bytes);
   start_ = in.record_timed();
   in.copy(to, from, bytes);
   stop_ = in.record_timed();
@@ -66,7 +68,7 @@ YOKE_INLINE void bandwidth_sampler::upload(std::byte* to, const std::byte* from,
 }
 
 YOKE_INLINE void bandwidth_sampler::read() {
-  if (stop_.get() == nullptr || !stop_.reached()) return;
+  if (!stop_ || !stop_.reached()) return;
   const double rate = timed_bytes_ / std::max(stop_.seconds_after(start_), least_seconds);
   if (rate > 1.5 * bandwidth_) next_sample_ = {}; // Larger chunks may show a higher rate still.
   bandwidth_ = std::max(bandwidth_, rate);

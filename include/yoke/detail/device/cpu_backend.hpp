@@ -38,6 +38,17 @@ public:
   explicit cpu_backend(int threads) : threads_(threads) {}
 
   void select() override { omp_set_num_threads(threads_); }
+  void forget_selection() noexcept override {}
+  bool borrow_thread(function_ref<void()> work) override {
+    if (omp_get_level() > 0) return false; // A nested region would get one thread.
+    struct restorer {
+      int threads = omp_get_max_threads();
+      ~restorer() { omp_set_num_threads(threads); }
+    } const callers;
+    select();
+    work();
+    return true;
+  }
   void check_launches() override {}
 
   std::size_t free_memory() override { return system_memory("MemAvailable"); }
@@ -51,7 +62,7 @@ public:
   location locate(const void* /*pointer*/) override { return {}; }
   bool has_concurrent_managed_access() override { return true; }
 
-  stream_handle make_stream() override { return nullptr; }
+  stream_handle make_stream(bool /*is_urgent*/) override { return nullptr; }
   void destroy_stream(stream_handle /*stream*/) noexcept override {}
   void synchronize(stream_handle /*stream*/) override {}
   bool is_idle(stream_handle /*stream*/) noexcept override { return true; }

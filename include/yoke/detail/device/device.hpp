@@ -10,6 +10,8 @@
 
 #include <algorithm>
 #include <memory>
+#include <memory_resource>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -18,7 +20,8 @@ inline namespace YOKE_ABI {
 
 /// One device of a pool. Kernels run in the stream `main`. The streams `in` and `out` carry
 /// transfers beside them, and `main` is made to wait for both before the call that used them
-/// returns.
+/// returns. Background work has three urgent streams of its own, which take the place of these
+/// while it is issued.
 class device {
 public:
   const std::size_t index;
@@ -29,6 +32,13 @@ public:
   event bridge = main.record(); ///< This event orders `main` with users' streams.
   memory mem;
   host_link link;
+  /// Recycles the small host allocations of the calls on this device, for one thread at a time.
+  std::pmr::unsynchronized_pool_resource heap;
+  /// A point in `main` at the last body's first upload, and the blocks that had been freed by then.
+  struct upload_point {
+    event reached;
+    std::size_t releases = 0;
+  } last_upload;
   std::size_t probe_bytes = 0; ///< A transfer of this size takes several latencies.
   double probe_seconds = 0;    ///< The time that such a transfer takes from the host.
 
@@ -37,7 +47,19 @@ public:
 
   [[nodiscard]] bool is_gpu() const noexcept { return info.kind == device_kind::gpu; }
   [[nodiscard]] bool is_idle() const noexcept {
-    return main.is_idle() && in.is_idle() && out.is_idle();
+    return main.is_idle() && in.is_idle() && out.is_idle() &&
+           (!others_ ||
+            (others_->main.is_idle() && others_->in.is_idle() && others_->out.is_idle()));
+  }
+
+  /// Makes the streams of background work, if it has none yet, and orders them after `main`.
+  void prepare_background();
+
+  /// Exchanges the two sets of streams.
+  void swap_streams() noexcept {
+    main.swap(others_->main);
+    in.swap(others_->in);
+    out.swap(others_->out);
   }
 
   /// Returns false if even the largest probe took little more than the latency.
@@ -74,7 +96,14 @@ public:
   }
 
 private:
+  struct urgent_streams {
+    stream main, in, out;
+    explicit urgent_streams(event_cache& events)
+        : main(events, true), in(events, true), out(events, true) {}
+  };
+
   host_ranges& ranges_;
+  std::optional<urgent_streams> others_;
   double one_byte_seconds_ = 0; // Timed by events, so without the host's part of the latency.
 
   /// Sets the latency, the probe and the bandwidth from uploads of up to `largest` bytes.
@@ -98,6 +127,11 @@ YOKE_INLINE device::device(std::size_t position, const device_info& description,
 
 YOKE_INLINE memory_kind device::host_kind(const void* data, std::size_t bytes) const {
   return ranges_.kind_of(is_gpu() || ranges_.gpu == nullptr ? api : *ranges_.gpu, data, bytes);
+}
+
+YOKE_INLINE void device::prepare_background() {
+  if (!others_) others_.emplace(events);
+  others_->main.wait_for(main.record());
 }
 
 YOKE_INLINE void device::measure() {

@@ -15,7 +15,8 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 /// A pool's devices, each with its own thread. Whatever touches a device runs on one of those
-/// threads, so the caller's current device never changes. Only one thread may call it at a time.
+/// threads, or on the caller's where that changes nothing, so the caller's current device never
+/// changes. Only one thread may call it at a time.
 class device_set {
 public:
   using task = function_ref<void(device&)>;
@@ -37,16 +38,31 @@ public:
   [[nodiscard]] std::span<const std::size_t> everyone() const { return workers_.everyone(); }
   [[nodiscard]] bool has_gpus() const { return devices_[coordinator_]->is_gpu(); }
 
+  [[nodiscard]] bool is_several_gpus() const { return size() > 1 && !ranges.has_cpu_device; }
+
+  /// Records an event in one stream of each device. Call it on the coordinator.
+  [[nodiscard]] std::vector<event> record_all(stream device::* which = &device::main) const {
+    std::vector<event> events;
+    for (const auto& d : devices_)
+      events.push_back(((*d).*which).record());
+    return events;
+  }
+
   /// Runs `work` for those devices at once, each on its own thread. If any throws, this
   /// waits for all streams, and rethrows the first device's exception or else the pool's fatal
   /// error.
   void on(std::span<const std::size_t> indices, task work);
   void on(std::size_t one, task work) { on({&one, 1}, work); }
 
-  /// Runs `work` on the coordinator, which is the one thread that may use every device. Transfers
-  /// between devices are issued there, because an event must be recorded before anything waits for
-  /// it.
+  /// Does the same for yoke's own code, which selects no other device. It runs on the calling
+  /// thread if it can, since waking a thread that sleeps takes longer than most calls.
+  void on_any_thread(std::size_t one, task work);
+
+  /// Runs `work` on the coordinator, which is the one thread that may use every device.
   void on_coordinator(task work) { on(coordinator_, work); }
+
+  /// Runs `work` that only records, reads or waits for events and streams, of any device.
+  void on_events(task work) { on_any_thread(coordinator_, work); }
 
   /// Waits for all streams without throwing, and then runs `work` on the coordinator.
   void finally(function_ref<void()> work) noexcept;
@@ -134,11 +150,28 @@ YOKE_INLINE void device_set::on(std::span<const std::size_t> indices, task work)
   }
 }
 
+YOKE_INLINE void device_set::on_any_thread(std::size_t one, task work) {
+  bool has_run = false;
+  try {
+    worker_threads::is_worker() = true;
+    has_run = backends_[one]->borrow_thread([&] { work(*devices_[one]); });
+    worker_threads::is_worker() = false;
+  } catch (...) {
+    worker_threads::is_worker() = false;
+    recover();
+    state.check();
+    throw;
+  }
+  if (!has_run) on(one, work);
+}
+
 YOKE_INLINE void device_set::finally(function_ref<void()> work) noexcept {
   workers_.run({&coordinator_, 1}, [&](std::size_t) {
     for (const auto& d : devices_)
       if (d) drain(*d);
     work();
+    for (const auto& api : backends_) // A reducer may have ended here.
+      api->forget_selection();
   });
 }
 

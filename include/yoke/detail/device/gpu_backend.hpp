@@ -47,8 +47,19 @@ public:
   }
 
   void select() override {
-    make_current();
+    keep_current();
     static_cast<void>(cudaGetLastError());
+  }
+  void forget_selection() noexcept override { selected() = -1; }
+  // The thread must have this GPU current already, and no error that it has yet to read.
+  bool borrow_thread(function_ref<void()> work) override {
+    int current = -1;
+    if (cudaPeekAtLastError() != cudaSuccess || tolerate(cudaGetDevice(&current)) != cudaSuccess ||
+        current != ordinal_)
+      return false;
+    selected() = ordinal_;
+    work();
+    return true;
   }
   void check_launches() override { check(cudaGetLastError(), "launching a kernel"); }
 
@@ -73,6 +84,7 @@ public:
   }
 
   bool release(void* block, memory_kind kind) noexcept override {
+    forget_selection();
     return !health::frees_hang && tolerate(cudaSetDevice(ordinal_)) == cudaSuccess &&
            tolerate(kind == memory_kind::device ? cudaFree(block) : cudaFreeHost(block)) ==
                cudaSuccess;
@@ -93,10 +105,12 @@ public:
     return has != 0;
   }
 
-  stream_handle make_stream() override {
+  stream_handle make_stream(bool is_urgent) override {
     cudaStream_t stream = nullptr;
     make_current();
-    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+    // CUDA clamps a priority to the device's range.
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, is_urgent ? -100 : 0),
+          "creating a stream");
     return stream;
   }
   void destroy_stream(stream_handle stream) noexcept override {
@@ -137,17 +151,17 @@ public:
   }
 
   void copy(void* to, const void* from, std::size_t bytes, stream_handle stream) override {
-    make_current();
+    keep_current();
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copying");
   }
   void copy_from_peer(void* to, int peer, const void* from, std::size_t bytes,
                       stream_handle stream) override {
     if (peer == ordinal_) return copy(to, from, bytes, stream);
-    make_current();
+    keep_current();
     check(cudaMemcpyPeerAsync(to, ordinal_, from, peer, bytes, stream), "copying from a peer");
   }
   void fill(void* to, std::byte value, std::size_t bytes, stream_handle stream) override {
-    make_current();
+    keep_current();
     check(cudaMemsetAsync(to, static_cast<int>(value), bytes, stream), "filling memory");
   }
 
@@ -177,7 +191,22 @@ private:
   health& health_;
 
   static cudaEvent_t event_of(void* event) { return static_cast<cudaEvent_t>(event); }
-  void make_current() { check(cudaSetDevice(ordinal_), "starting"); }
+
+  /// The GPU that is known to be current on this thread, or -1.
+  static int& selected() noexcept {
+    thread_local int ordinal = -1;
+    return ordinal;
+  }
+
+  void make_current() {
+    check(cudaSetDevice(ordinal_), "starting");
+    selected() = ordinal_;
+  }
+
+  /// A body may have changed the device unseen, so in one this serves only calls that work anyway.
+  void keep_current() {
+    if (selected() != ordinal_) make_current();
+  }
 };
 
 } // namespace YOKE_ABI

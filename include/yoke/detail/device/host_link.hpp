@@ -42,6 +42,9 @@ public:
 
   [[nodiscard]] std::size_t slot_bytes() const noexcept { return slot_bytes_; }
 
+  /// Returns the pinned memory that is set aside for small transfers between devices.
+  [[nodiscard]] std::span<std::byte> mailbox() const noexcept { return mailbox_; }
+
   /// Copies to the device in stream order. A pageable source may be reused on return, and any other
   /// after `flush`.
   void upload(std::byte* to, const std::byte* from, std::size_t bytes, memory_kind kind,
@@ -72,6 +75,7 @@ private:
   };
 
   std::array<slot, ring_size> up_, down_;
+  std::span<std::byte> mailbox_;
   std::size_t slot_bytes_, next_up_ = 0, next_down_ = 0, helper_count_;
   std::vector<direct_use> direct_;
   std::optional<worker_threads> helpers_;
@@ -98,7 +102,8 @@ inline namespace YOKE_ABI {
 
 YOKE_INLINE host_link::host_link(std::span<std::byte> pinned, std::size_t helpers,
                                  double& bandwidth)
-    : sampler(bandwidth), slot_bytes_(pinned.size() / (2 * ring_size) / 64 * 64),
+    : sampler(bandwidth), mailbox_(pinned.last(pinned.size() / 32 / 1024 * 1024)),
+      slot_bytes_((pinned.size() - mailbox_.size()) / (2 * ring_size) / 64 * 64),
       helper_count_(helpers) {
   for (std::size_t i = 0; i < ring_size; ++i) {
     up_[i].data = pinned.data() + i * slot_bytes_;

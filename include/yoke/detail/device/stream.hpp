@@ -6,10 +6,12 @@
 #include <yoke/detail/plan/compilation.hpp>
 
 #include <array>
+#include <atomic>
 #include <chrono>
-#include <memory>
+#include <list>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace yoke::detail {
@@ -33,6 +35,15 @@ void poll_until(Done done) {
 /// One device's events, kept for reuse.
 class event_cache {
 public:
+  struct entry {
+    event_cache* cache = nullptr;
+    void* handle = nullptr;
+    bool is_timed = false;
+    stream_handle stream = nullptr; ///< Where it was recorded.
+    std::atomic<std::size_t> owners{0};
+    entry* next_spare = nullptr;
+  };
+
   backend& device;
   health& state;
 
@@ -40,67 +51,80 @@ public:
   event_cache(const event_cache&) = delete;
   event_cache& operator=(const event_cache&) = delete;
   ~event_cache() {
-    for (const auto& events : spare_)
-      for (void* event : events)
-        device.destroy_event(event);
+    for (const entry& made : entries_)
+      if (made.handle != nullptr) device.destroy_event(made.handle);
   }
 
-  void* take(bool timed);
+  entry& take(bool timed);
 
-  void give(void* event, bool timed) noexcept;
+  void give(entry& unused) noexcept;
 
 private:
   std::mutex mutex_;
-  std::array<std::vector<void*>, 2> spare_;
-  std::array<std::size_t, 2> made_{};
+  std::list<entry> entries_;
+  std::array<entry*, 2> spare_{};
 };
 
-/// A point that has been recorded in a stream. An empty event counts as reached.
+/// A point that has been recorded in a stream. An empty event counts as reached, and copies share
+/// one CUDA event.
 ///
 /// A stream that is told to wait for an event remembers that point, so the event may be destroyed
 /// straight afterwards.
 class event {
 public:
   event() = default;
-  event(event_cache& cache, bool timed, stream_handle stream)
-      : event_(cache.take(timed), returner{&cache, timed}) {
-    cache.device.record(event_.get(), stream);
+  event(event_cache& cache, bool timed, stream_handle stream) : event(&cache.take(timed)) {
+    entry_->stream = stream;
+    cache.device.record(get(), stream);
+  }
+  event(const event& other) noexcept : event(other.entry_) {}
+  event(event&& other) noexcept : entry_(std::exchange(other.entry_, nullptr)) {}
+  event& operator=(event other) noexcept {
+    std::swap(entry_, other.entry_);
+    return *this;
+  }
+  ~event() {
+    if (entry_ != nullptr && --entry_->owners == 0) cache().give(*entry_);
   }
 
-  [[nodiscard]] void* get() const noexcept { return event_.get(); }
-  [[nodiscard]] bool reached() const { return !event_ || cache().device.is_done(event_.get()); }
+  explicit operator bool() const noexcept { return entry_ != nullptr; }
+  [[nodiscard]] void* get() const noexcept { return entry_->handle; }
+  [[nodiscard]] bool reached() const { return entry_ == nullptr || cache().device.is_done(get()); }
 
   /// Blocks the calling thread until the event is reached. Throws device_error if the pool fails.
   void wait() const;
 
   /// Both events must be timed, belong to one device, and have been reached.
   [[nodiscard]] double seconds_after(const event& earlier) const {
-    return cache().device.seconds_between(earlier.event_.get(), event_.get());
+    return cache().device.seconds_between(earlier.get(), get());
   }
 
   /// Makes later work in a stream of `device` wait for this event.
   void precede(backend& device, stream_handle stream) const {
-    if (event_) device.order(stream, event_.get());
+    if (entry_ != nullptr && entry_->stream != stream) device.order(stream, get());
   }
 
 private:
-  struct returner {
-    event_cache* cache;
-    bool timed;
-    void operator()(void* event) const noexcept { cache->give(event, timed); }
-  };
+  event_cache::entry* entry_ = nullptr;
 
-  std::unique_ptr<void, returner> event_;
+  explicit event(event_cache::entry* shared) noexcept : entry_(shared) {
+    if (entry_ != nullptr) ++entry_->owners;
+  }
 
-  [[nodiscard]] event_cache& cache() const { return *event_.get_deleter().cache; }
+  [[nodiscard]] event_cache& cache() const { return *entry_->cache; }
 };
 
 class stream {
 public:
-  explicit stream(event_cache& events) : events_(events), handle_(events.device.make_stream()) {}
+  /// The kernels of an urgent stream overtake those of the others.
+  explicit stream(event_cache& events, bool is_urgent = false)
+      : events_(events), handle_(events.device.make_stream(is_urgent)) {}
   stream(const stream&) = delete;
   stream& operator=(const stream&) = delete;
   ~stream() { events_.device.destroy_stream(handle_); }
+
+  /// Both must belong to one device.
+  void swap(stream& other) noexcept { std::swap(handle_, other.handle_); }
 
   [[nodiscard]] stream_handle handle() const noexcept { return handle_; }
   [[nodiscard]] bool is_idle() const noexcept { return events_.device.is_idle(handle_); }
@@ -145,26 +169,26 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE void* event_cache::take(bool timed) {
+YOKE_INLINE event_cache::entry& event_cache::take(bool timed) {
   const std::lock_guard lock(mutex_);
-  std::vector<void*>& spare = spare_[timed];
-  if (spare.empty()) {
-    if (++made_[timed] > spare.capacity())
-      spare.reserve(2 * made_[timed]); // With this capacity, `give` cannot throw.
-    return device.make_event(timed);
+  if (entry* const spare = spare_[timed]) {
+    spare_[timed] = spare->next_spare;
+    return *spare;
   }
-  void* const event = spare.back();
-  spare.pop_back();
-  return event;
+  entry& made = entries_.emplace_back();
+  made.cache = this;
+  made.is_timed = timed;
+  made.handle = device.make_event(timed);
+  return made;
 }
 
-YOKE_INLINE void event_cache::give(void* event, bool timed) noexcept {
+YOKE_INLINE void event_cache::give(entry& unused) noexcept {
   const std::lock_guard lock(mutex_);
-  spare_[timed].push_back(event);
+  unused.next_spare = std::exchange(spare_[unused.is_timed], &unused);
 }
 
 YOKE_INLINE void event::wait() const {
-  if (!event_) return;
+  if (entry_ == nullptr) return;
   health& state = cache().state;
   if (state.watching) {
     const clock::time_point start = clock::now();
@@ -174,7 +198,7 @@ YOKE_INLINE void event::wait() const {
     });
   } else {
     state.check();
-    cache().device.wait(event_.get());
+    cache().device.wait(get());
   }
   state.check();
 }

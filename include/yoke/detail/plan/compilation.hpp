@@ -22,11 +22,14 @@
 // An inline function costs compile time even in a file that never calls it, since the templates
 // that it uses are instantiated. So large functions that few files need are declared with
 // YOKE_ON_DEMAND and defined with YOKE_INLINE_ON_DEMAND, which make them templates themselves. That
-// helps only if all of their callers are templates too.
+// helps only if all of their callers are templates too. The name of such a class is followed by
+// YOKE_ON_DEMAND_ARGUMENTS.
 #if defined(YOKE_SEPARATE_COMPILATION) || defined(YOKE_IMPLEMENTATION)
 #define YOKE_ON_DEMAND
 #define YOKE_INLINE_ON_DEMAND
+#define YOKE_ON_DEMAND_ARGUMENTS
 #else
-#define YOKE_ON_DEMAND template <class = void>
-#define YOKE_INLINE_ON_DEMAND template <class>
+#define YOKE_ON_DEMAND template <class OnDemand = void>
+#define YOKE_INLINE_ON_DEMAND template <class OnDemand>
+#define YOKE_ON_DEMAND_ARGUMENTS <OnDemand>
 #endif

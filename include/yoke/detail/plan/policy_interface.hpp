@@ -1,6 +1,8 @@
 #pragma once
 
+#include <yoke/plan/equal_split.hpp>
 #include <yoke/plan/plan.hpp>
+#include <yoke/plan/throughput_weighted.hpp>
 
 #include <concepts>
 #include <span>
@@ -15,7 +17,11 @@ public:
   const bool learns;
   const bool gives_costs; ///< Whether its device costs are in seconds, and not merely relative.
 
-  policy_interface(bool observes, bool costs) : learns(observes), gives_costs(costs) {}
+  /// Whether its plan changes only with the work, what fits and what it has observed.
+  const bool is_repeatable;
+
+  policy_interface(bool observes, bool costs, bool repeats)
+      : learns(observes), gives_costs(costs), is_repeatable(repeats) {}
   policy_interface(const policy_interface&) = delete;
   policy_interface& operator=(const policy_interface&) = delete;
   virtual ~policy_interface() = default;
@@ -34,7 +40,9 @@ public:
   Policy value;
 
   explicit held_policy(Policy policy)
-      : policy_interface(learning_policy<Policy>, has_costs<Policy> && !has_split<Policy>),
+      : policy_interface(learning_policy<Policy>, has_costs<Policy> && !has_split<Policy>,
+                         std::is_same_v<Policy, throughput_weighted> ||
+                             std::is_same_v<Policy, equal_split>),
         value(std::move(policy)) {}
 
   [[nodiscard]] partition plan(device_span devices, const workload& work) const override {
