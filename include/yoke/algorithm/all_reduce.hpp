@@ -2,6 +2,8 @@
 
 #include <yoke/detail/algorithm/collective.hpp>
 
+#include <array>
+#include <span>
 #include <tuple>
 
 namespace yoke::detail {
@@ -10,9 +12,10 @@ inline namespace YOKE_ABI {
 template <class Op, class... Buffers>
 void all_reduce_each(pool_base& pool, Op op, const partition* used, Buffers&... buffers) {
   collective_call call(pool, used);
-  std::vector<const shards*> seen;
+  std::array<const shards*, sizeof...(Buffers)> seen{};
+  std::size_t added = 0;
   const auto add = [&]<class T>(const shards& g, std::type_identity<T>) {
-    for (const shards* earlier : seen) {
+    for (const shards* earlier : std::span(seen).first(added)) {
       if (earlier->data == g.data && earlier->partition == g.partition &&
           earlier->element_bytes == sizeof(T))
         return; // A buffer that is named twice is reduced once.
@@ -20,8 +23,8 @@ void all_reduce_each(pool_base& pool, Op op, const partition* used, Buffers&... 
         throw invalid_argument(
             "all_reduce was given buffers that overlap. Pass each element once.");
     }
-    call.add_reduction<T>(g, 0, g.partition.counts()[0], collective_call::every_copy(g), op);
-    seen.push_back(&g);
+    call.add_reduction<T>(g, 0, g.partition.counts()[0], op, g);
+    seen[added++] = &g;
   };
   (add(call.writable("all_reduce", buffers), std::type_identity<copy_value_t<Buffers>>{}), ...);
   call.run("all_reduce");

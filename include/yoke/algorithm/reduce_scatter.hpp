@@ -37,7 +37,7 @@ void reduce(pool_base& pool, G&& g, Op op, std::size_t root,
   detail::collective_call call(pool, used ? &*used : nullptr);
   const detail::shards& copies = call.writable("reduce", g);
   detail::require_device(root, pool.size());
-  call.add_reduction<detail::copy_value_t<G>>(copies, 0, g.size(), {{root, copies.at(root)}}, op);
+  call.add_reduction<detail::copy_value_t<G>>(copies, 0, g.size(), op, copies, root);
   call.run("reduce");
 }
 

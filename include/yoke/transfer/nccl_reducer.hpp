@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/detail/device/nccl_group.hpp>
+#include <yoke/detail/transfer/exchange.hpp>
 #include <yoke/transfer/reducer.hpp>
 
 #include <algorithm>
@@ -72,11 +73,6 @@ private:
     return found != f.sources.end() ? found->data : nullptr;
   }
 
-  static std::byte* target_on(const flow& f, std::size_t device) {
-    const auto found = std::ranges::find(f.targets, device, &flow::target::device);
-    return found != f.targets.end() ? found->data : nullptr;
-  }
-
   /// Whether NCCL's arithmetic would give another answer than the pool's own.
   static bool changes_answer(const flow& f, std::size_t ranks) {
     const bool is_half = f.type == scalar_type::float16 || f.type == scalar_type::bfloat16;
@@ -105,7 +101,7 @@ private:
     constexpr std::array operations{ncclSum, ncclSum, ncclProd, ncclMin, ncclMax};
     const ncclDataType_t type = types.at(static_cast<std::size_t>(f.type));
     const ncclRedOp_t op = operations.at(static_cast<std::size_t>(f.op));
-    std::byte* const to = target_on(f, rank);
+    std::byte* const to = detail::target_on(f, rank);
     const std::byte* const own = source_on(f, rank);
     const std::byte* const from = own != nullptr ? own : to;
     if (f.sources.size() == 1)

@@ -1,6 +1,7 @@
 // Describes typed collectives as flows.
 #pragma once
 
+#include <yoke/detail/cuda/fold.hpp>
 #include <yoke/detail/math/operators.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/search.hpp>
@@ -11,6 +12,7 @@
 #include <bit>
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <type_traits>
 
 namespace yoke::detail {
@@ -47,34 +49,17 @@ T identity_of(operation op) {
   }
 }
 
-/// Combines in the type A.
-template <class T, class A, class Op>
-struct fold_element {
-  fold_rows at;
-  Op op;
-
-  [[nodiscard]] __host__ __device__ const T* row(std::size_t r) const {
-    return reinterpret_cast<const T*>(r == at.own_row ? at.own : at.rows + r * at.stride);
-  }
-  __host__ __device__ void operator()(std::size_t i) const {
-    A sum = row(0)[i];
-    for (std::size_t r = 1; r < at.row_count; ++r)
-      sum = op(sum, static_cast<A>(row(r)[i]));
-    reinterpret_cast<T*>(at.result)[i] = static_cast<T>(sum);
-  }
-};
-
 template <class T, class Op>
 combine_fn combine_fn_for(Op op) {
   using A = accumulator_t<T, Op>;
   auto combine = returning<A>(accumulating<T>(op));
-  using element_op = fold_element<T, A, decltype(combine)>;
-  return [combine](device& d, const fold_rows& rows) {
-    launch(d, rows.count, element_op{rows, combine});
+  using fold = fold_elements<T, A, decltype(combine)>;
+  return [combine](device& d, stream& in, const fold_rows& rows) {
+    launch_fold(d, in, fold{rows, combine});
   };
 }
 
-/// Builds one collective and holds the pool's lock meanwhile.
+/// Builds one collective and holds the pool's lock meanwhile. Only the newest on a pool may run.
 class collective_call {
 public:
   /// Only the devices that have items in `used` are read; all of them if it is null.
@@ -99,35 +84,47 @@ public:
   [[nodiscard]] static std::vector<flow::target> every_copy(const shards& g, std::size_t first = 0);
 
   void add_copy(flow::source from, std::vector<flow::target> to, std::size_t bytes) {
-    if (bytes > 0)
-      exchange_.flows.push_back({.sources = {from}, .targets = std::move(to), .count = bytes});
+    if (bytes == 0) return;
+    flow& f = exchange_.add(bytes);
+    f.sources.push_back(from);
+    f.targets = std::move(to);
   }
 
-  /// Combines elements [first, first + count) of the copies of `g`.
+  /// Adds a reduction of `count` elements into `to`, whose sources and targets the caller lists.
   template <class T, class Op>
-  void add_reduction(const shards& g, std::size_t first, std::size_t count,
-                     std::vector<flow::target> to, Op op) {
+  flow& add_reduction(std::size_t count, Op op, const shards& to) {
     constexpr operation known = operation_of<Op, T>();
-    flow f{{}, std::move(to), count, sizeof(T), scalar_type_of<T>(), known};
+    exchange_.is_peer_mapped = exchange_.is_peer_mapped && to.is_peer_mapped;
+    exchange_.combine_fns.push_back(combine_fn_for<T>(op));
+    flow& f = exchange_.add(count, sizeof(T));
+    f.type = scalar_type_of<T>();
     if constexpr (known != operation::other && sizeof(T) <= sizeof f.identity) {
       const T identity = identity_of<T>(known);
       std::memcpy(f.identity.data(), &identity, sizeof(T));
-    } else {
-      f.op = operation::other;
+      f.op = known;
     }
-    for (std::size_t d = 0; d < g.data.size(); ++d)
-      if (used_ == nullptr || used_->counts()[d] > 0) f.sources.push_back({d, g.at(d, first)});
+    return f;
+  }
+
+  /// Combines elements [first, first + count) of the copies of `g` into the start of `to`, on one
+  /// device or else on all.
+  template <class T, class Op>
+  void add_reduction(const shards& g, std::size_t first, std::size_t count, Op op, const shards& to,
+                     std::optional<std::size_t> only_on = {}) {
     if (count == 0) return;
-    exchange_.flows.push_back(std::move(f));
-    exchange_.combine_fns.push_back(combine_fn_for<T>(op));
+    exchange_.is_peer_mapped = exchange_.is_peer_mapped && g.is_peer_mapped;
+    flow& f = add_reduction<T>(count, op, to);
+    for (std::size_t d = 0; d < g.data.size(); ++d) {
+      if (used_ == nullptr || used_->counts()[d] > 0) f.sources.push_back({d, g.at(d, first)});
+      if (only_on.value_or(d) == d) f.targets.push_back({d, to.at(d)});
+    }
   }
 
   /// Combines the copies of `g`, from element `first` on, into the shards of `x`.
   template <class T, class Op>
   void add_scatter(const shards& g, std::size_t first, const shards& x, Op op) {
     for (std::size_t d = 0; d < x.data.size(); ++d)
-      add_reduction<T>(g, first + x.partition.offset(d), x.partition.counts()[d], {{d, x.at(d)}},
-                       op);
+      add_reduction<T>(g, first + x.partition.offset(d), x.partition.counts()[d], op, x, d);
   }
 
   YOKE_ON_DEMAND
@@ -137,7 +134,7 @@ private:
   runtime& pool_;
   std::unique_lock<std::recursive_mutex> lock_;
   const partition* used_;
-  exchange exchange_;
+  exchange& exchange_;
 };
 
 } // namespace YOKE_ABI
@@ -149,7 +146,7 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 YOKE_INLINE collective_call::collective_call(pool_base& pool, const partition* used)
-    : pool_(runtime_of(pool)), lock_(pool_.lock()), used_(used) {
+    : pool_(runtime_of(pool)), lock_(pool_.lock()), used_(used), exchange_(pool_.blank_exchange()) {
   if (used != nullptr) require_devices(*used, pool_.size());
   exchange_.is_collective = true;
 }
@@ -157,6 +154,7 @@ YOKE_INLINE collective_call::collective_call(pool_base& pool, const partition* u
 YOKE_INLINE std::vector<flow::target> collective_call::every_copy(const shards& g,
                                                                   std::size_t first) {
   std::vector<flow::target> targets;
+  targets.reserve(g.data.size());
   for (std::size_t d = 0; d < g.data.size(); ++d)
     targets.push_back({d, g.at(d, first)});
   return targets;

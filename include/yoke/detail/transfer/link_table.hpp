@@ -28,8 +28,9 @@ void write_staging(device& d, const std::vector<std::byte>& content);
 /// The route of every pair of devices, and the tests that decide it.
 class link_table {
 public:
-  std::size_t pinned_slot_bytes =
-      0; ///< The bytes of small reductions through the host, which belong to no one pair.
+  /// The bytes that went through pinned memory which several devices read, and so belong to no
+  /// pair.
+  std::size_t pinned_slot_bytes = 0;
 
   link_table(device_set& devices, watchdog& deadlines, const any_reducer& routes);
 
@@ -42,6 +43,9 @@ public:
 
   /// Whether the reducer asked for a pair to be direct.
   [[nodiscard]] bool insists() const noexcept { return insists_; }
+
+  /// Returns the seconds after which flows that have started are overdue.
+  [[nodiscard]] double allowed_time(std::span<const flow> flows) const;
 
   /// Tests the pairs that the reducer wants direct, and throws if one fails. Call it on the
   /// coordinator.
@@ -134,6 +138,17 @@ YOKE_INLINE link_info& link_table::between(std::size_t a, std::size_t b) {
 
 YOKE_INLINE bool link_table::has(route way) const {
   return any_where(links_, [&](const link_info& link) { return link.way == way; });
+}
+
+YOKE_INLINE double link_table::allowed_time(std::span<const flow> flows) const {
+  double bytes = 0, rate = 1e9;
+  for (const flow& f : flows)
+    bytes += static_cast<double>(f.count * f.element_bytes * (f.sources.size() + f.targets.size()));
+  for (const std::size_t i : devices_.everyone())
+    if (devices_[i].info.link_bandwidth > 0) rate = std::min(rate, devices_[i].info.link_bandwidth);
+  for (const link_info& link : links_)
+    if (link.bandwidth > 0) rate = std::min(rate, link.bandwidth);
+  return devices_.options.deadline.count() + 4 * bytes / rate;
 }
 
 YOKE_INLINE void link_table::prove_required() {

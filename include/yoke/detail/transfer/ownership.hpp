@@ -2,6 +2,7 @@
 #pragma once
 
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/search.hpp>
 #include <yoke/detail/plan/solver.hpp>
 #include <yoke/transfer/reducer.hpp>
 
@@ -20,6 +21,18 @@ struct port {
 /// Makes rates equal if they are within measuring error, so that equal cards own equal parts.
 YOKE_ON_DEMAND
 void level_rates(std::span<port> ports);
+
+/// Returns how many times a flow's bytes cross a device's link in its busier direction, if the
+/// device owns `share` of the flow.
+inline double buffers_carried(const flow& f, std::size_t device, const port& p, double share) {
+  const double gives =
+      any_where(f.sources, [&](const flow::source& s) { return s.device == device; }) ? 1 : 0;
+  const double takes =
+      any_where(f.targets, [&](const flow::target& t) { return t.device == device; }) ? 1 : 0;
+  const double others = static_cast<double>(f.targets.size()) - takes;
+  return std::max(takes * (1 - share) + (static_cast<double>(f.sources.size()) - gives) * share,
+                  gives * (1 - share) + (p.is_staged ? std::min(others, 1.0) : others) * share);
+}
 
 /// Returns the number of elements that each device owns, chosen so that the busiest link carries as
 /// little as it can.

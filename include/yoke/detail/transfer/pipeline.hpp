@@ -194,9 +194,10 @@ private:
     } else {
       owner.main.wait_for(owner.in.record());
       owner.api.select();
-      (*p.fold)(owner,
-                {p.rows(round), rows, p.stride(), p.own_row,
-                 own != nullptr ? own + p.at(round) : nullptr, p.result(round), p.size(round)});
+      (*p.fold)(owner, owner.main,
+                fold_rows::evenly_spaced(p.rows(round), rows, p.stride(), p.own_row,
+                                         own != nullptr ? own + p.at(round) : nullptr,
+                                         p.result(round), p.size(round)));
       ready = owner.main.record();
     }
   }
