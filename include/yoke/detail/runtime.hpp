@@ -3,6 +3,7 @@
 #include <yoke/detail/device/device_set.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/function_ref.hpp>
+#include <yoke/detail/schedule/background_queue.hpp>
 #include <yoke/detail/schedule/chunk_scheduler.hpp>
 #include <yoke/detail/schedule/job.hpp>
 #include <yoke/detail/schedule/layout.hpp>
@@ -12,7 +13,9 @@
 #include <yoke/pool/progress.hpp>
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
+#include <memory_resource>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -41,7 +44,8 @@ struct device_properties {
 /// All that algorithms, containers and clusters may ask of a pool. Containers share ownership of
 /// it, and so may outlive the pool.
 ///
-/// The caller must hold the lock for every function but `lock`, `size`, `owns` and `advance`.
+/// The caller must hold the lock for every function but `lock`, `size`, `owns`, `advance` and
+/// `join_later`.
 class runtime : public std::enable_shared_from_this<runtime> {
 public:
   /// Starts the devices.
@@ -73,6 +77,12 @@ public:
 
   /// Returns the policy as it is. `plan` and `wait` bring it up to date.
   [[nodiscard]] policy_interface& policy() const { return interface_of(*policy_); }
+
+  /// Returns memory that recycles a call's small host allocations, for the thread with the lock.
+  [[nodiscard]] std::pmr::memory_resource& heap() noexcept { return heap_; }
+  /// Returns the same for bodies on one device, and for that thread between bodies.
+  [[nodiscard]] std::pmr::memory_resource& heap(std::size_t index) { return devices_[index].heap; }
+
   [[nodiscard]] layout_set& layouts() noexcept { return layouts_; }
 
   /// Returns the policy's partition of `work`, which `key` identifies unless it has a name. It
@@ -87,9 +97,13 @@ public:
   bool advance(std::size_t items);
 
   /// Runs `body` once, untimed and with an empty shard, on each device that has items in `which`.
-  /// If it `waits`, the stream work of those devices has ended when it returns.
+  /// If it `waits`, the stream work of those devices has ended when it returns. The body is yoke's
+  /// own, and any thread may run it.
   void on_devices(const std::string& name, const partition& which, function_ref<void(shard&)> body,
                   bool waits);
+
+  /// Runs a user's `body` once on every device's thread, untimed and with an empty shard.
+  void each_device(function_ref<void(shard&)> body);
 
   /// Returns the partition with one item on every device.
   [[nodiscard]] partition one_each() const;
@@ -97,8 +111,24 @@ public:
   /// Issues transfers between devices, in stream order. The work that `meanwhile` issues runs
   /// beside them, and must neither write their sources nor touch their targets.
   YOKE_ON_DEMAND
-  void send(const std::string& name, const exchange& e,
-            const std::function<void()>& meanwhile = {});
+  void send(const std::string& name, const exchange& e, function_ref<void()> meanwhile = {});
+
+  /// Returns an empty exchange that reuses the memory of the last. It is valid until the next call.
+  [[nodiscard]] exchange& blank_exchange() {
+    spare_exchange_.clear();
+    return spare_exchange_;
+  }
+
+  /// Calls `work`, and puts what it issues in streams that run beside later work. Returns a number
+  /// for `join`. If `work` throws, what it has issued is joined.
+  YOKE_ON_DEMAND
+  std::size_t in_background(function_ref<void()> work);
+
+  /// Orders later work after the background work of that number, and all before it.
+  void join(std::size_t number);
+
+  /// Makes the next `lock` join all background work.
+  void join_later() noexcept { must_join_ = true; }
 
   /// Tests the links that have no route yet, as the first `send` otherwise does.
   void test_links();
@@ -113,8 +143,10 @@ public:
   /// Allocates exactly `bytes[d]` on each device d. Throws capacity_error, and keeps nothing.
   [[nodiscard]] std::vector<buffer> allocate(const std::vector<std::size_t>& bytes);
 
-  /// Allocates `bytes` on every device. It may use the memory that is kept back for temporaries.
-  [[nodiscard]] std::vector<buffer> allocate_scratch(std::size_t bytes);
+  /// Allocates `bytes` on every device, or on those with items in `which`. It may use the memory
+  /// that is kept back for temporaries.
+  [[nodiscard]] std::vector<buffer> allocate_scratch(std::size_t bytes,
+                                                     const partition* which = nullptr);
 
   /// Lowers a device's budget to one of `sharers` equal parts, for memory that other ranks use too.
   void share_memory(std::size_t index, std::size_t sharers);
@@ -136,11 +168,29 @@ private:
   progress_callback on_progress_;
   std::recursive_mutex mutex_; // An algorithm holds the lock across its steps.
   std::vector<device_info> infos_;
+  std::pmr::unsynchronized_pool_resource heap_{{0, std::size_t{1} << 16}};
+  exchange spare_exchange_;
+  background_queue background_{devices_};
+  std::atomic<bool> must_join_{false};
   execution* current_ = nullptr;
   bool has_exchanged_ = false; // Whether devices have sent each other data since the last wait.
 
-  /// Waits for all stream work and reads its events, but does not learn from them.
-  void synchronize();
+  /// Waits for the stream work, that of the background only if `all`, and reads its events. It does
+  /// not learn from them.
+  void synchronize(bool all);
+
+  /// Ends a call: waits if it must, and learns from what that shows.
+  void settle(bool returns_result);
+
+  /// Runs `work` for the devices that `is_active` picks.
+  template <class Active>
+  void on_active(Active is_active, bool is_builtin, device_set::task work) {
+    std::pmr::vector<std::size_t> active(&heap_);
+    for (const std::size_t i : devices_.everyone())
+      if (is_active(i)) active.push_back(i);
+    is_builtin&& active.size() == 1 ? devices_.on_any_thread(active[0], work)
+                                    : devices_.on(active, work);
+  }
 
   /// Learns from the work that has ended, without waiting.
   void poll();
@@ -163,4 +213,5 @@ private:
 
 #if YOKE_DEFINITIONS
 #include <yoke/detail/schedule/runtime_definitions.hpp>
+#include <yoke/detail/schedule/runtime_jobs.hpp>
 #endif

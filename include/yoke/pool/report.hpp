@@ -27,7 +27,7 @@ struct work_report {
   double seconds = 0; ///< The time of its busiest device.
   /// The time of a perfect partition at the measured speeds, divided by `seconds`.
   double efficiency = 0;
-  double total_seconds = 0; ///< The time of all timed calls.
+  double total_seconds = 0; ///< The time of all calls, estimated for those that were not timed.
   std::vector<share_report> shares{};
 };
 
@@ -46,6 +46,9 @@ struct pool_report {
   std::vector<link_info> links{};
   traffic_report bytes{};
   std::vector<std::string> notes{}, advice{};
+  /// The devices on which the work and the collectives so far should take least time, as
+  /// pool_options::devices takes them. It is empty in a cluster's report.
+  std::string best_devices{};
 };
 
 } // namespace yoke
@@ -239,7 +242,8 @@ YOKE_INLINE std::string to_json(const pool_report& report) {
                                              {"by_reducer", b.by_reducer},
                                              {"between_machines", b.between_machines}})},
                       {"notes", json_array(report.notes, json_string)},
-                      {"advice", json_array(report.advice, json_string)}});
+                      {"advice", json_array(report.advice, json_string)},
+                      {"best_devices", json_string(report.best_devices)}});
 }
 
 } // namespace yoke

@@ -16,6 +16,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <iterator>
+#include <optional>
 #include <type_traits>
 #include <vector>
 
@@ -121,18 +122,15 @@ public:
   }
 
   /// Returns scratch memory that holds a copy of `source`, which must stay valid and unchanged
-  /// until the run returns. Throws as `scratch` does, and invalid_argument if `source` is device
+  /// until the run returns. Where there is room, pageable memory is copied while the work of the
+  /// previous call still runs. Throws as `scratch` does, and invalid_argument if `source` is device
   /// memory.
   template <detail::host_range R>
   [[nodiscard]] auto upload(const R& source) {
     using T = std::remove_const_t<detail::pointee_t<const R>>;
-    const std::size_t bytes = std::size(source) * sizeof(T);
-    const detail::memory_kind kind = device_.host_kind(std::data(source), bytes);
-    const ::cuda::std::span<T> copy = scratch<T>(std::size(source));
-    device_.link.upload(reinterpret_cast<std::byte*>(copy.data()),
-                        reinterpret_cast<const std::byte*>(std::data(source)), bytes, kind,
-                        device_.main);
-    return copy;
+    std::byte* const copy = upload_bytes(reinterpret_cast<const std::byte*>(std::data(source)),
+                                         std::size(source) * sizeof(T));
+    return ::cuda::std::span<T>(reinterpret_cast<T*>(copy), std::size(source));
   }
 
 protected:
@@ -155,9 +153,12 @@ private:
   detail::device& device_;
   detail::placement place_;
   std::size_t slack_; // The bytes by which scratch blocks may exceed what was asked for.
-  std::vector<detail::buffer> held_;
+  std::pmr::vector<detail::buffer> held_;
+
+  std::optional<detail::device::upload_point> previous_upload_;
 
   std::byte* take(std::size_t bytes);
+  std::byte* upload_bytes(const std::byte* source, std::size_t bytes);
   void drop(const void* block) noexcept;
 };
 
@@ -203,12 +204,35 @@ inline namespace YOKE_ABI {
 
 YOKE_INLINE shard::shard(detail::device& d, const detail::placement& place,
                          std::size_t planned_bytes)
-    : device_(d), place_(place), slack_(d.mem.available()) {
+    : device_(d), place_(place), slack_(d.mem.available()), held_(&d.heap) {
   slack_ = (slack_ - std::min(slack_, planned_bytes)) / 8;
 }
 
 YOKE_INLINE std::byte* shard::take(std::size_t bytes) {
   return held_.emplace_back(device_.mem.scratch(bytes, slack_)).get();
+}
+
+YOKE_INLINE std::byte* shard::upload_bytes(const std::byte* source, std::size_t bytes) {
+  detail::device& d = device_;
+  const detail::memory_kind kind = d.host_kind(source, bytes);
+  const bool overlaps = d.is_gpu() && kind == detail::memory_kind::pageable && bytes <= slack_ &&
+                        static_cast<double>(bytes) >= std::max(d.bytes_per_latency() / 4, 4096.0);
+  if (!overlaps) {
+    std::byte* const copy = take(bytes);
+    d.link.upload(copy, source, bytes, kind, d.main);
+    return copy;
+  }
+  // A block that was free before the previous body's kernels can be filled while they run.
+  if (!previous_upload_) {
+    const std::size_t releases = d.mem.releases();
+    previous_upload_ = std::exchange(d.last_upload, {d.main.record(), releases});
+  }
+  std::byte* const copy =
+      held_.emplace_back(d.mem.scratch(bytes, slack_, previous_upload_->releases)).get();
+  d.in.wait_for(previous_upload_->reached);
+  d.link.upload(copy, source, bytes, kind, d.in);
+  d.main.wait_for(d.in.record());
+  return copy;
 }
 
 YOKE_INLINE void shard::drop(const void* block) noexcept {

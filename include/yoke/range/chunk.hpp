@@ -14,7 +14,7 @@ struct stored_cursor;
 
 /// What a chunk loop keeps on one device from one chunk to the next.
 struct chunk_state {
-  std::vector<std::byte*> operands; ///< Where the current chunk of each operand starts.
+  std::pmr::vector<std::byte*> operands; ///< Where the current chunk of each operand starts.
   buffer carry;
   std::size_t carry_bytes = 0;
 };

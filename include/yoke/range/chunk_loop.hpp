@@ -2,8 +2,10 @@
 
 #include <yoke/range/concepts.hpp>
 
+#include <algorithm>
 #include <concepts>
-#include <map>
+#include <list>
+#include <span>
 #include <vector>
 
 namespace yoke {
@@ -16,6 +18,41 @@ struct chunk_result {
   T value;
 };
 
+} // namespace YOKE_ABI
+} // namespace yoke
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// One device's results. They are in a list, since a value must not move until it has arrived.
+template <class T>
+struct device_results {
+  std::pmr::list<chunk_result<T>> chunks;
+};
+
+template <class T>
+std::vector<chunk_result<T>> in_order(std::span<const device_results<T>> by_device) {
+  std::size_t count = 1; // A reduction adds its initial value.
+  for (const device_results<T>& results : by_device)
+    count += results.chunks.size();
+  std::vector<chunk_result<T>> all;
+  all.reserve(count);
+  for (const device_results<T>& results : by_device)
+    for (const chunk_result<T>& result : results.chunks) {
+      const auto is_before = [&](const chunk_result<T>& other) {
+        return other.begin < result.begin;
+      };
+      all.insert(std::partition_point(all.begin(), all.end(), is_before), result);
+    }
+  return all;
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+namespace yoke {
+inline namespace YOKE_ABI {
+
 /// Runs a body over any ranges of one length, a chunk at a time, on all devices at once.
 ///
 /// Resident ranges decide where the work runs. Otherwise the pool's policy does, and work that is
@@ -26,7 +63,7 @@ struct chunk_result {
 class chunk_loop {
 public:
   /// `key` names the work in the report, and work with one key shares one cost model.
-  chunk_loop(pool_base& pool, work_key key) : runner_(pool, std::move(key)) {}
+  chunk_loop(pool_base& pool, work_key key) : runner_(pool, std::move(key), false) {}
 
   /// Each of these adds a range and returns its cursor: `cursor(c)` is an iterator to the first
   /// element of chunk `c`. They throw invalid_argument if the range's length is not that of the
@@ -71,22 +108,27 @@ public:
   /// device memory at `result`. It waits, and returns those values in the order of the items.
   template <detail::element T, std::invocable<chunk&, T*> Body>
   [[nodiscard]] std::vector<chunk_result<T>> collect(Body body, pass_options options = {}) {
-    std::vector<std::map<std::size_t, T>> by_device(runner_.devices()); // Values must not move.
+    detail::runtime& pool = runner_.pool();
+    std::pmr::vector<detail::device_results<T>> by_device(&pool.heap());
+    by_device.reserve(pool.size());
+    for (std::size_t d = 0; d < pool.size(); ++d)
+      by_device.push_back({std::pmr::list<chunk_result<T>>(&pool.heap(d))});
     options.waits = true;
     run(
         [&](chunk& c) {
           T* const result = c.scratch<T>(1).data();
           body(c, result);
-          c.download(&by_device[c.device()][c.begin()], result);
+          c.download(
+              &by_device[c.device()].chunks.emplace_back(chunk_result<T>{c.begin(), {}}).value,
+              result);
         },
         options);
-    std::vector<chunk_result<T>> all;
-    for (std::size_t d = 1; d < by_device.size(); ++d)
-      by_device[0].merge(by_device[d]);
-    for (const auto& [begin, value] : by_device[0])
-      all.push_back({begin, value});
-    return all;
+    return detail::in_order<T>(by_device);
   }
+
+protected:
+  chunk_loop(pool_base& pool, work_key key, bool is_builtin)
+      : runner_(pool, std::move(key), is_builtin) {}
 
 private:
   detail::chunk_runner runner_;
@@ -100,3 +142,14 @@ private:
 
 } // namespace YOKE_ABI
 } // namespace yoke
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// The loop of one of yoke's own algorithms, whose body needs no particular thread.
+struct builtin_loop : chunk_loop {
+  builtin_loop(pool_base& pool, work_key key) : chunk_loop(pool, std::move(key), true) {}
+};
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail

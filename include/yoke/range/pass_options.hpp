@@ -27,3 +27,16 @@ struct pass_options {
 
 } // namespace YOKE_ABI
 } // namespace yoke
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// Returns the options of a pass that takes each resident shard as one chunk, however long.
+inline pass_options whole_shards() {
+  pass_options options;
+  options.max_items = SIZE_MAX;
+  return options;
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail

@@ -37,6 +37,7 @@ struct shards {
   yoke::partition partition;
   std::size_t element_bytes = 1;
   std::vector<std::byte*> data{};
+  bool is_peer_mapped = false; ///< Whether it is known that peer access covers this memory.
 
   /// Returns the address of element `i` of a device's own shard.
   [[nodiscard]] std::byte* at(std::size_t device, std::size_t i = 0) const {
@@ -197,7 +198,7 @@ YOKE_INLINE std::vector<std::size_t> bytes_by_device(const partition& elements,
 
 YOKE_INLINE storage::storage(const std::shared_ptr<runtime>& pool, yoke::partition counts,
                              std::size_t bytes_each, std::string_view what)
-    : shards{pool, std::move(counts), bytes_each} {
+    : shards{pool, std::move(counts), bytes_each, {}, true} {
   const auto lock = pool->lock();
   require_devices(partition, pool->size());
   const std::vector<std::size_t> bytes = bytes_by_device(partition, element_bytes);

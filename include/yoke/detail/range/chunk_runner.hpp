@@ -7,6 +7,7 @@
 #include <yoke/range/pass_options.hpp>
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,9 +18,10 @@ inline namespace YOKE_ABI {
 class chunk_runner {
 public:
   /// It holds the pool's lock for as long as it lives.
-  chunk_runner(pool_base& pool, work_key key);
+  chunk_runner(pool_base& pool, work_key key, bool is_builtin);
 
   [[nodiscard]] std::size_t devices() const { return pool_.size(); }
+  [[nodiscard]] runtime& pool() const { return pool_; }
   [[nodiscard]] std::size_t size() const { return size_.value_or(0); }
   [[nodiscard]] bool is_streamed() const { return job_.work.streamed; }
 
@@ -45,8 +47,8 @@ private:
   std::unique_lock<std::recursive_mutex> lock_;
   work_key key_;
   std::optional<std::size_t> size_;
-  std::vector<operand> operands_;
-  std::vector<chunk_state> states_;
+  std::pmr::vector<operand> operands_{&pool_.heap()};
+  std::pmr::vector<chunk_state> states_{&pool_.heap()};
   job job_;
   partition planned_;
   run_result* result_ = nullptr;
@@ -74,8 +76,10 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE chunk_runner::chunk_runner(pool_base& pool, work_key key)
-    : pool_(runtime_of(pool)), lock_(pool_.lock()), key_(std::move(key)) {}
+YOKE_INLINE chunk_runner::chunk_runner(pool_base& pool, work_key key, bool is_builtin)
+    : pool_(runtime_of(pool)), lock_(pool_.lock()), key_(std::move(key)) {
+  job_.options.is_builtin = is_builtin;
+}
 
 YOKE_INLINE void chunk_runner::require_unstarted() const {
   if (!states_.empty())
@@ -146,11 +150,12 @@ YOKE_INLINE void chunk_runner::start() {
   const char* const place = is_streamed()              ? " (streamed)"
                             : job_.options.is_resident ? ""
                                                        : " (indices)";
-  job_.key = key_;
-  job_.key.label += place;
-  states_.resize(pool_.size());
-  for (chunk_state& state : states_)
-    state.operands.resize(operands_.size());
+  job_.key.label.reserve(key_.label.size() + std::strlen(place));
+  job_.key.label.append(key_.label).append(place);
+  job_.key.types = key_.types;
+  states_.reserve(pool_.size());
+  while (states_.size() < pool_.size())
+    states_.push_back({std::pmr::vector<std::byte*>(operands_.size(), &pool_.heap()), {}});
 }
 
 YOKE_INLINE void chunk_runner::check_overlaps() {
@@ -219,7 +224,7 @@ YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_o
     std::size_t max_items = 0, chunks = 0;
     staging_ring ring;
   };
-  std::vector<device_pass> passes(devices());
+  std::pmr::vector<device_pass> passes(devices(), &pool_.heap());
   for (std::size_t d = 0; d < passes.size(); ++d)
     passes[d].max_items = chunk_items(d, options);
 
@@ -229,7 +234,8 @@ YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_o
   job_.options.is_timed = !options.is_preparation;
   job_.options.waits = options.waits || downloads;
   job_.options.reports_progress = reports;
-  job_.body = [&](shard& piece) {
+  job_.options.returns_partition = result_ != nullptr;
+  const auto run_piece = [&](shard& piece) {
     device& d = access::device_of(piece);
     device_pass& pass = passes[d.index];
     chunk_state& state = states_[d.index];
@@ -253,12 +259,15 @@ YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_o
       if (reports && !pool_.advance(c.size())) return;
     }
   };
-  job_.finish = [&](device& d) {
+  const auto finish = [&](device& d) {
     if (downloads) d.main.wait_for(d.out.record());
     if (!options.finish) return;
     chunk last(d, {}, states_[d.index], true);
     options.finish(last);
   };
+  job_.body = std::ref(run_piece);
+  job_.finish = downloads || options.finish ? function_ref<void(device&)>(finish)
+                                            : function_ref<void(device&)>();
   run_result result = pool_.run(job_);
   if (result_ != nullptr) *result_ = std::move(result);
 }

@@ -19,17 +19,24 @@ inline namespace YOKE_ABI {
 /// The state of one job while its bodies run. Each device's thread calls `run_on`.
 class execution {
 public:
-  /// `log` and `record` are null for an untimed job. With no `scheduler`, each device takes its
-  /// share of `shares`.
+  /// `log` is null for a call that is not timed, and `record` for a job that never is. With no
+  /// `scheduler`, each device takes its share of `shares`.
   execution(const job& what, const work_key& key, const partition& shares,
             std::optional<chunk_scheduler> scheduler, timing_collector& collector, run_log* log,
-            work_record* record, const progress_callback& on_progress)
+            work_record* record, const progress_callback& on_progress,
+            std::pmr::memory_resource& heap)
       : job_(what), label_(key.label), shares_(shares), scheduler_(std::move(scheduler)),
         collector_(collector), log_(log), record_(record), on_progress_(on_progress),
-        counts_(shares.counts().size()) {}
+        counts_(shares.counts().size(), &heap) {}
 
   /// Returns the items that each device took.
-  [[nodiscard]] partition used() const { return scheduler_ ? partition(counts_) : shares_; }
+  [[nodiscard]] partition used() const {
+    return scheduler_ ? partition({counts_.begin(), counts_.end()}) : shares_;
+  }
+
+  [[nodiscard]] bool is_active(std::size_t device) const {
+    return scheduler_ ? scheduler_->is_active(device) : shares_.counts()[device] > 0;
+  }
 
   /// Runs all of the device's pieces, of at most `fit` items each.
   void run_on(device& d, std::size_t fit) {
@@ -40,11 +47,16 @@ public:
       } else {
         take_share(d, fit);
       }
-      if (job_.finish && counts_[d.index] > 0) job_.finish(d);
+      if (job_.finish && counts_[d.index] > 0) {
+        reselect(d);
+        job_.finish(d);
+      }
+      if (!job_.options.is_builtin) d.api.forget_selection();
       if (job_.options.waits) d.main.synchronize();
       d.link.flush();
-      collector_.read_ended(d);
+      if (log_ != nullptr || job_.options.waits) collector_.read_ended(d);
     } catch (...) {
+      d.api.forget_selection();
       stopped_ = true;
       throw;
     }
@@ -72,14 +84,21 @@ private:
   run_log* log_;
   work_record* record_;
   const progress_callback& on_progress_;
-  std::vector<std::size_t> counts_;
+  std::pmr::vector<std::size_t> counts_;
   std::mutex mutex_;
   std::atomic<bool> stopped_{false};
   std::size_t done_ = 0;
 
+  /// A user's body may have left another device current.
+  void reselect(device& d) const {
+    if (!job_.options.is_builtin) d.api.forget_selection();
+    d.api.select();
+  }
+
   void run_piece(device& d, piece p, std::size_t pass) {
     const std::size_t allocations = d.mem.allocations();
     timed_span timed{p.size};
+    if (pass > 0) reselect(d);
     if (log_ != nullptr) timed.start = d.main.record_timed();
     {
       shard s = access::make_shard(
@@ -88,7 +107,6 @@ private:
       job_.body(s);
     }
     d.api.check_launches();
-    d.api.select(); // The body may have left another device current.
     counts_[d.index] += p.size;
     timed.warm = record_ != nullptr && std::exchange(record_->shares[d.index].has_run, true) &&
                  d.mem.allocations() == allocations;

@@ -7,7 +7,6 @@
 #include <yoke/pool/report.hpp>
 
 #include <algorithm>
-#include <numeric>
 #include <string>
 #include <vector>
 
@@ -38,8 +37,9 @@ inline std::string reason_for(const work_record& record, const work_record::shar
 }
 
 inline work_report explain(const work_record& record, bool learns) {
-  work_report work{
-      .name = record.key.label, .calls = record.calls, .total_seconds = record.total_seconds};
+  work_report work{.name = record.key.label,
+                   .calls = record.calls,
+                   .total_seconds = record.seconds_of_all_calls()};
   double rates = 0;
   for (const work_record::share& share : record.shares) {
     work.shares.push_back({share.last.items, share.last.passes, share.last.seconds,
@@ -51,60 +51,6 @@ inline work_report explain(const work_record& record, bool learns) {
   work.efficiency =
       work.seconds > 0 ? std::min(static_cast<double>(work.items) / rates / work.seconds, 1.0) : 1;
   return work;
-}
-
-/// Returns the seconds that the work and collectives so far would take on `members` alone, if well
-/// balanced.
-inline double time_on(const std::vector<std::size_t>& members, const work_history& history,
-                      device_span devices) {
-  double seconds = 0, links = 0, slowest_link = 1e300, latency = 0;
-  for (const work_record& record : history.records) {
-    double rates = 0;
-    for (const std::size_t i : members)
-      rates += record.shares[i].rate;
-    if (record.timed_calls > 0)
-      seconds += rates > 0 ? record.total_items / rates : record.total_seconds;
-  }
-  for (const std::size_t i : members) {
-    const double link = devices[i].link_bandwidth > 0 ? devices[i].link_bandwidth : 1e10;
-    links += link;
-    slowest_link = std::min(slowest_link, link);
-    latency = std::max(latency, devices[i].latency);
-  }
-  const auto n = static_cast<double>(members.size());
-  if (n == 1) return seconds;
-  return seconds + history.collective_bytes * std::max(1 / slowest_link, 2 * (n - 1) / links) +
-         static_cast<double>(history.collectives) * latency;
-}
-
-/// Returns advice to use fewer devices, if that would be faster. It tries each device alone, and
-/// the pool without each device.
-inline std::string advise_smaller_pool(const work_history& history, device_span devices) {
-  if (history.collectives == 0 || history.records.empty() || devices.size() < 2) return "";
-  std::vector<std::size_t> all(devices.size()), best;
-  std::iota(all.begin(), all.end(), std::size_t{0});
-  const double now = time_on(all, history, devices);
-  double least = 0.9 * now;
-  for (const std::size_t i : all) {
-    std::vector<std::size_t> others;
-    for (const std::size_t other : all)
-      if (other != i) others.push_back(other);
-    for (const auto& members : {std::vector{i}, others}) {
-      const double seconds = time_on(members, history, devices);
-      if (seconds >= least) continue;
-      least = seconds;
-      best = members;
-    }
-  }
-  std::string list;
-  for (const std::size_t i : best)
-    list += text({list.empty() ? "" : ",", devices[i].kind == device_kind::gpu
-                                               ? text({devices[i].ordinal})
-                                               : text({"cpu:", devices[i].threads})});
-  if (best.empty()) return "";
-  return text({"A smaller pool would be faster, if the work fits: devices = \"", list,
-               "\" should take ", percent_text(least / now),
-               " of the time, as collectives cost more than the others save."});
 }
 
 inline std::string advise_split(const work_report& work, const work_record& record, bool learns) {
@@ -121,25 +67,25 @@ inline std::string advise_split(const work_report& work, const work_record& reco
   return learns ? "" : "throughput_weighted" + gain;
 }
 
-/// Fills in the report's work and advice.
-inline void explain(pool_report& report, const work_history& history, bool learns) {
+/// Fills in the report's work and advice. Returns the records that it has listed.
+inline std::vector<const work_record*> explain(pool_report& report, const work_history& history,
+                                               bool learns) {
   constexpr std::size_t most_listed = 16;
   std::vector<const work_record*> longest; // It is kept in order, by insertion.
   for (const work_record& record : history.records) {
     auto place = longest.begin();
-    while (place != longest.end() && (*place)->total_seconds >= record.total_seconds)
+    while (place != longest.end() &&
+           (*place)->seconds_of_all_calls() >= record.seconds_of_all_calls())
       ++place;
     if (record.timed_calls > 0) longest.insert(place, &record);
     if (longest.size() > most_listed) longest.pop_back();
   }
-  const auto advise = [&](std::string line) {
-    if (!line.empty()) report.advice.push_back(std::move(line));
-  };
   for (const work_record* record : longest) {
     report.work.push_back(explain(*record, learns));
-    advise(advise_split(report.work.back(), *record, learns));
+    if (std::string line = advise_split(report.work.back(), *record, learns); !line.empty())
+      report.advice.push_back(std::move(line));
   }
-  advise(advise_smaller_pool(history, report.devices));
+  return longest;
 }
 
 } // namespace yoke::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/detail/schedule/work_history.hpp>
 #include <yoke/plan/workload.hpp>
 #include <yoke/pool/shard.hpp>
@@ -25,6 +26,10 @@ struct job_options {
   bool waits = false;
   /// The body calls `runtime::advance` itself.
   bool reports_progress = false;
+  /// The body is yoke's own. So it selects no other device, and any thread may run it.
+  bool is_builtin = false;
+  /// `run` returns the partition that it used.
+  bool returns_partition = true;
 };
 
 /// One call, in the form in which the runtime runs it.
@@ -32,7 +37,7 @@ struct job {
   workload work{};
   work_key key{}; ///< Identifies the work, unless the user has given it a name in `work`.
   std::function<void(shard&)> body{};
-  std::function<void(device&)> finish{}; ///< Runs after the last piece of each device with any.
+  function_ref<void(device&)> finish{}; ///< Runs after the last piece of each device with any.
   const yoke::partition* partition = nullptr; ///< Null if the policy is to choose.
   std::size_t first = 0;                      ///< The number of the first item.
   job_options options{};

@@ -42,7 +42,8 @@ struct layout {
 
   /// Returns the entry for the key and the size of `work`, which it creates with no calls if need
   /// be, and makes it the most recent. The history keeps 256 entries.
-  resident_work& touch(const resident_work& work);
+  resident_work& touch(const work_key& key, std::size_t items, std::size_t whole_rows);
+  resident_work& touch(const resident_work& work) { return touch(work.key, work.items, work.rows); }
 };
 
 /// The layouts of a pool's live vectors. A vector may be destroyed on any thread, so this has a
@@ -97,16 +98,17 @@ YOKE_INLINE bool layout::has(const partition& p) const {
   return false;
 }
 
-YOKE_INLINE resident_work& layout::touch(const resident_work& work) {
+YOKE_INLINE resident_work& layout::touch(const work_key& key, std::size_t items,
+                                         std::size_t whole_rows) {
   constexpr std::size_t most_entries = 256;
   std::size_t i = 0;
-  while (i < history.size() && (history[i].items != work.items || history[i].key != work.key))
+  while (i < history.size() && (history[i].items != items || history[i].key != key))
     ++i;
-  if (i == most_entries) history[i = 0] = {work.key, work.items, work.rows};
-  if (i == history.size()) history.push_back({work.key, work.items, work.rows});
+  if (i == most_entries) history[i = 0] = {key, items, whole_rows};
+  if (i == history.size()) history.push_back({key, items, whole_rows});
   for (; i + 1 < history.size(); ++i)
     std::swap(history[i], history[i + 1]);
-  history.back().rows = std::gcd(history.back().rows, work.rows);
+  history.back().rows = std::gcd(history.back().rows, whole_rows);
   return history.back();
 }
 
@@ -144,17 +146,19 @@ YOKE_INLINE std::optional<partition> layout_set::oldest_of_length(std::size_t n)
 }
 
 YOKE_INLINE void layout_set::add_call(const work_key& key, const partition& p) {
-  const resident_work call{key, p.total(), p.total() / p.width()};
+  const auto count = [&](layout& shared) {
+    ++shared.touch(key, p.total(), p.total() / p.width()).calls;
+  };
   const std::lock_guard lock(mutex_);
   bool is_counted = false;
   for (layout& shared : layouts_) {
     if (!shared.has(p)) continue;
-    ++shared.touch(call).calls;
+    count(shared);
     is_counted = true;
   }
   if (is_counted) return;
   for (layout& shared : layouts_)
-    if (width_between(p, shared.rows) != 0) ++shared.touch(call).calls;
+    if (width_between(p, shared.rows) != 0) count(shared);
 }
 
 } // namespace yoke::detail

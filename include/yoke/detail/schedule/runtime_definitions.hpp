@@ -1,10 +1,12 @@
-// The runtime's functions. Only they need to know its transfer engine and timing collector.
+// The runtime's functions, but for jobs. Only they need to know its transfer engine and timing
+// collector.
 #pragma once
 
 #include <yoke/detail/runtime.hpp>
 
 #if YOKE_DEFINITIONS
-#include <yoke/detail/schedule/execution.hpp>
+#include <yoke/detail/device/nvtx.hpp>
+#include <yoke/detail/schedule/timing_collector.hpp>
 #include <yoke/detail/transfer/transfer_engine.hpp>
 
 namespace yoke::detail {
@@ -27,6 +29,7 @@ YOKE_INLINE std::unique_lock<std::recursive_mutex> runtime::lock() {
                            "there, and call the pool before or after the run.");
   std::unique_lock held(mutex_);
   devices_.state.check();
+  if (must_join_ && !background_.is_open() && must_join_.exchange(false)) join(SIZE_MAX);
   return held;
 }
 
@@ -40,8 +43,9 @@ YOKE_INLINE device_span runtime::infos() {
   return infos_;
 }
 
-YOKE_INLINE void runtime::synchronize() {
-  devices_.on_coordinator([&](device&) { // Waking every thread would take longer than this loop.
+YOKE_INLINE void runtime::synchronize(bool all) {
+  devices_.on_events([&](device&) { // Waking every thread would take longer than this loop.
+    if (all) background_.wait();
     for (const std::size_t i : devices_.everyone()) {
       devices_[i].main.synchronize();
       devices_[i].link.sampler.read();
@@ -49,12 +53,25 @@ YOKE_INLINE void runtime::synchronize() {
     }
     if (devices_.state.watching) devices_.state.watch();
   });
-  has_exchanged_ = false;
+  if (!background_.is_open()) has_exchanged_ = false;
+}
+
+YOKE_INLINE void runtime::settle(bool returns_result) {
+  if (!must_synchronize(returns_result)) return;
+  synchronize(devices_.ranges.needs_idle_return);
+  collector_->learn(policy(), infos());
 }
 
 YOKE_INLINE void runtime::wait() {
-  synchronize();
+  synchronize(true);
   collector_->learn(policy(), infos());
+}
+
+YOKE_INLINE_ON_DEMAND
+std::size_t runtime::in_background(function_ref<void()> work) { return background_.issue(work); }
+
+YOKE_INLINE void runtime::join(std::size_t number) {
+  if (background_.join(number)) has_exchanged_ = size() > 1;
 }
 
 YOKE_INLINE void runtime::trim() {
@@ -64,7 +81,7 @@ YOKE_INLINE void runtime::trim() {
 YOKE_INLINE memory_kind runtime::host_kind(const void* data, std::size_t bytes) {
   memory_kind kind = memory_kind::pageable;
   if (devices_.has_gpus() && bytes > 0)
-    devices_.on_coordinator([&](device& d) { kind = d.host_kind(data, bytes); });
+    devices_.on_events([&](device& d) { kind = d.host_kind(data, bytes); });
   return kind;
 }
 
@@ -88,12 +105,14 @@ YOKE_INLINE std::vector<buffer> runtime::allocate(const std::vector<std::size_t>
   }
 }
 
-YOKE_INLINE std::vector<buffer> runtime::allocate_scratch(std::size_t bytes) {
+YOKE_INLINE std::vector<buffer> runtime::allocate_scratch(std::size_t bytes,
+                                                          const partition* which) {
   std::vector<buffer> blocks(size());
-  devices_.on(devices_.everyone(), [&](device& d) {
-    std::size_t slack = 0;
-    blocks[d.index] = d.mem.scratch(bytes, slack);
-  });
+  on_active([&](std::size_t i) { return which == nullptr || which->counts()[i] > 0; }, true,
+            [&](device& d) {
+              std::size_t slack = 0;
+              blocks[d.index] = d.mem.scratch(bytes, slack);
+            });
   return blocks;
 }
 
@@ -106,87 +125,36 @@ YOKE_INLINE void runtime::test_links() {
   devices_.on_coordinator([&](device&) { transfers_->links.decide(); });
 }
 
-YOKE_INLINE void runtime::poll() {
-  if (collector_->oldest() == nullptr) return;
-  devices_.on_coordinator([&](device&) {
-    for (const std::size_t i : devices_.everyone())
-      collector_->read_ended(devices_[i]);
-  });
-  collector_->learn(policy(), infos());
+inline void run_body(device& d, const std::string& name, function_ref<void(shard&)> body) {
+  const nvtx_range range(name);
+  shard s = access::make_shard(d, {});
+  body(s);
+  d.api.check_launches();
 }
-
-YOKE_INLINE partition runtime::plan(const workload& work, const work_key& key) {
-  const work_key known_as = key_of(work, key);
-  if (const run_log* const oldest = collector_->oldest(); oldest != nullptr && policy().learns) {
-    const work_record* const record = history().find(known_as);
-    if (size() > 1 && record != nullptr &&
-        record->timed_calls < std::min<std::size_t>(record->calls, 2)) {
-      wait();
-    } else if (seconds_since(oldest->issued) > 200e-6) {
-      poll();
-    }
-  }
-  return policy().plan(infos(), named(work, known_as));
-}
-
-YOKE_INLINE run_result runtime::run(const job& j) {
-  validate(j.work);
-  const job_options& options = j.options;
-  const work_key key = key_of(j.work, j.key);
-  const partition shares = j.partition != nullptr ? *j.partition : plan(j.work, key);
-  require_devices(shares, size());
-  if (shares.total() == 0) return {shares};
-
-  const device_span now = infos();
-  workload work = named(j.work, key);
-  std::optional<chunk_scheduler> scheduler = scheduler_for(j, work);
-  std::vector<std::size_t> active;
-  for (const std::size_t i : devices_.everyone())
-    if (scheduler ? scheduler->is_active(i) : shares.counts()[i] > 0) active.push_back(i);
-  const split_kind kind = scheduler             ? split_kind::scheduled
-                          : options.is_resident ? split_kind::resident
-                                                : split_kind::planned;
-  work_record* const record = options.is_timed ? &collector_->history.touch(key, size()) : nullptr;
-  run_log* const log =
-      collector_->open({key, std::move(work), kind, options.is_timed, options.teaches});
-
-  execution bodies(j, key, shares, std::move(scheduler), *collector_, log, record, on_progress_);
-  current_ = &bodies;
-  try {
-    devices_.on(active, [&](device& d) { bodies.run_on(d, items_that_fit(now[d.index], j.work)); });
-  } catch (...) {
-    if (log != nullptr) collector_->discard();
-    throw;
-  }
-  if (record != nullptr) {
-    record->add_call(now, j.work);
-    if (options.is_resident) layouts_.add_call(key, shares);
-  }
-  if (!options.teaches || must_synchronize(options.waits)) synchronize();
-  const bool has_timings = log != nullptr && options.is_timed;
-  run_result result{bodies.used(), collector_->learn(policy(), now)};
-  if (!has_timings) result.timings.clear(); // They are those of an earlier call.
-  return result;
-}
-
-YOKE_INLINE bool runtime::advance(std::size_t items) { return current_->advance(items); }
 
 YOKE_INLINE void runtime::on_devices(const std::string& name, const partition& which,
                                      function_ref<void(shard&)> body, bool waits) {
-  std::vector<std::size_t> active;
-  for (const std::size_t i : devices_.everyone())
-    if (which.counts()[i] > 0) active.push_back(i);
   traced(name, [&] {
-    devices_.on(active, [&](device& d) {
-      const nvtx_range range(name);
-      shard s = access::make_shard(d, {});
-      body(s);
-      d.api.check_launches();
-      if (waits) d.main.synchronize();
+    on_active([&](std::size_t i) { return which.counts()[i] > 0; }, true,
+              [&](device& d) {
+                run_body(d, name, body);
+                if (waits) d.main.synchronize();
+                d.link.flush();
+              });
+  });
+  settle(waits);
+}
+
+YOKE_INLINE void runtime::each_device(function_ref<void(shard&)> body) {
+  const std::string name = "each_device";
+  traced(name, [&] {
+    devices_.on(devices_.everyone(), [&](device& d) {
+      const foreign_code guard{d.api};
+      run_body(d, name, body);
       d.link.flush();
     });
   });
-  if (must_synchronize(waits)) wait();
+  settle(false);
 }
 
 YOKE_INLINE partition runtime::one_each() const {
@@ -194,17 +162,18 @@ YOKE_INLINE partition runtime::one_each() const {
 }
 
 YOKE_INLINE_ON_DEMAND
-void runtime::send(const std::string& name, const exchange& e,
-                   const std::function<void()>& meanwhile) {
+void runtime::send(const std::string& name, const exchange& e, function_ref<void()> meanwhile) {
   if (e.flows.empty()) return meanwhile ? meanwhile() : void();
   const nvtx_range range(name);
   has_exchanged_ = size() > 1;
-  meanwhile ? transfers_->run(e, meanwhile) : traced(name, [&] { transfers_->run(e); });
-  if (must_synchronize(false)) wait();
+  const auto issue = [&] { transfers_->run(e, background_.is_open(), meanwhile); };
+  meanwhile ? issue() : traced(name, issue);
+  settle(false);
   if (!e.is_collective) return;
-  ++collector_->history.collectives;
+  std::size_t bytes = 0;
   for (const flow& f : e.flows)
-    collector_->history.collective_bytes += static_cast<double>(f.count * f.element_bytes);
+    bytes += f.count * f.element_bytes;
+  collector_->history.add_collective(bytes, background_.is_open());
 }
 
 YOKE_INLINE void runtime::traced(const std::string& name, function_ref<void()> work) {
@@ -226,26 +195,6 @@ YOKE_INLINE void runtime::traced(const std::string& name, function_ref<void()> w
     throw;
   }
   poll();
-}
-
-YOKE_INLINE std::optional<chunk_scheduler> runtime::scheduler_for(const job& j,
-                                                                  const workload& work) {
-  const bool calibrates = j.options.may_calibrate && j.partition == nullptr && size() > 1 &&
-                          !policy().knows(infos_, work);
-  const bool is_uneven = work.dynamic && (size() > 1 || infos_[0].display);
-  if (!is_uneven && !calibrates) return {};
-  const std::vector<device_cost> costs = j.partition != nullptr
-                                             ? device_costs_of(*j.partition, infos_)
-                                             : policy().device_costs(infos_, work);
-  std::vector<chunk_scheduler::device_limits> limits;
-  for (const std::size_t i : devices_.everyone()) {
-    constexpr double display_piece_seconds = 0.1; // A display's watchdog ends a kernel at 2 s.
-    const double speed = costs[i].cap > 0 ? costs[i].weight / std::max(costs[i].step, 1e-30) : 0;
-    limits.push_back({speed, infos_[i].latency,
-                      infos_[i].display ? display_piece_seconds : chunk_scheduler::no_watchdog,
-                      items_that_fit(infos_[i], j.work)});
-  }
-  return chunk_scheduler(limits, j.work.items, j.work.grain, j.work.dynamic);
 }
 
 } // namespace YOKE_ABI

@@ -5,10 +5,13 @@
 #include <yoke/pool/work_key.hpp>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <list>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace yoke::detail {
@@ -46,21 +49,57 @@ struct work_record {
   std::vector<share> shares;
   split_kind kind = split_kind::planned;
   std::size_t calls = 0, timed_calls = 0;
-  double total_items = 0, total_seconds = 0;
+  double total_seconds = 0;
+
+  /// Returns the time of the timed calls, and that of the last of them for each of the others.
+  [[nodiscard]] double seconds_of_all_calls() const {
+    return total_seconds +
+           last_seconds_ * static_cast<double>(calls - std::min(calls, timed_calls));
+  }
+
+  /// Returns whether the next call is to be timed. `resident` is null unless the data decides its
+  /// partition. Timing a call takes four CUDA calls on each device, so once short work has settled
+  /// only a sample of its calls is timed.
+  bool wants_timing(std::size_t items, const partition* resident);
+
+  /// Returns the partition that `keep_plan` was given, if the work and the memory are as they were.
+  [[nodiscard]] const partition* kept_plan(device_span devices, const workload& work) const;
+  void keep_plan(const workload& work, const partition& chosen);
+  void forget_plan() noexcept { planned_.items = 0; }
 
   /// Counts a call that has been issued, and notes how much of it fitted on each device.
   void add_call(device_span devices, const workload& work);
 
   /// Adds the timings of a call that has ended. There is one for each device.
   void add_timings(split_kind how, std::span<const share_timing> timings);
+
+private:
+  static constexpr std::size_t first_timed = 8, sample_period = 32;
+
+  workload planned_;
+  partition plan_, resident_;
+  int size_class_ = 0;
+  std::size_t timings_due_ = 0, untimed_ = 0, last_change_ = 0;
+  double last_seconds_ = 0;
 };
 
 /// The records of the 256 kinds of work that a pool or a cluster has run most recently.
 struct work_history {
   std::list<work_record> records; ///< The most recently used is first.
 
-  double collective_bytes = 0;
-  std::size_t collectives = 0;
+  /// The collectives whose sizes are within a factor of two.
+  struct collectives_of_size {
+    double calls = 0, bytes = 0;
+    double in_background = 0; ///< Of the calls.
+  };
+  std::array<collectives_of_size, 65> collectives{};
+
+  void add_collective(std::size_t bytes, bool is_in_background) {
+    collectives_of_size& alike = collectives[static_cast<std::size_t>(std::bit_width(bytes))];
+    ++alike.calls;
+    alike.in_background += is_in_background ? 1 : 0;
+    alike.bytes += static_cast<double>(bytes);
+  }
 
   /// Returns null if there is no such record.
   [[nodiscard]] const work_record* find(const work_key& key) const;
@@ -83,6 +122,38 @@ YOKE_INLINE std::vector<timing> policy_timings(std::span<const share_timing> sha
   return timings;
 }
 
+YOKE_INLINE bool work_record::wants_timing(std::size_t items, const partition* resident) {
+  constexpr double long_seconds = 5e-3;
+  const auto size = static_cast<int>(std::bit_width(items));
+  if (std::exchange(size_class_, size) != size || (resident != nullptr && *resident != resident_)) {
+    if (resident != nullptr) resident_ = *resident;
+    timings_due_ = first_timed;
+  }
+  if (last_seconds_ < long_seconds && timings_due_ == 0 && ++untimed_ < sample_period) return false;
+  timings_due_ -= timings_due_ > 0;
+  untimed_ = 0;
+  return true;
+}
+
+YOKE_INLINE const partition* work_record::kept_plan(device_span devices,
+                                                    const workload& work) const {
+  const auto fields = [](const workload& w) {
+    return std::array<std::size_t, 6>{w.items,       w.grain,      w.bytes_per_item,
+                                      w.fixed_bytes, w.multi_pass, w.dynamic};
+  };
+  if (work.items == 0 || fields(work) != fields(planned_)) return nullptr;
+  for (std::size_t d = 0; d < shares.size(); ++d)
+    if (std::min(shares[d].fit, work.items) !=
+        std::min(items_that_fit(devices[d], work), work.items))
+      return nullptr;
+  return &plan_;
+}
+
+YOKE_INLINE void work_record::keep_plan(const workload& work, const partition& chosen) {
+  planned_ = work;
+  plan_ = chosen;
+}
+
 YOKE_INLINE void work_record::add_call(device_span devices, const workload& work) {
   ++calls;
   for (std::size_t d = 0; d < shares.size(); ++d)
@@ -90,7 +161,9 @@ YOKE_INLINE void work_record::add_call(device_span devices, const workload& work
 }
 
 YOKE_INLINE void work_record::add_timings(split_kind how, std::span<const share_timing> timings) {
+  constexpr double real_change = 0.2;
   double longest = 0;
+  bool has_changed = false;
   for (std::size_t d = 0; d < shares.size(); ++d) {
     share& s = shares[d];
     const share_timing& t = timings[d];
@@ -99,16 +172,23 @@ YOKE_INLINE void work_record::add_timings(split_kind how, std::span<const share_
       // Only calls of one size are compared. The cap keeps a real change from passing for noise.
       if (s.runs > 1 && t.items == s.last.items)
         s.noise += (std::min(std::abs(rate / s.rate - 1), 0.2) - s.noise) / 4;
+      has_changed = has_changed || std::abs(rate - s.rate) > real_change * s.rate;
       s.rate = rate;
       ++s.runs;
     }
     s.last = t;
-    total_items += static_cast<double>(t.items);
     longest = std::max(longest, t.seconds);
   }
   kind = how;
   ++timed_calls;
   total_seconds += longest;
+  forget_plan();
+  last_seconds_ = longest;
+  // A policy needs a few calls to follow a change. Noise must not have every call timed, though.
+  if (has_changed && calls >= last_change_ + 2 * sample_period) {
+    timings_due_ = std::max<std::size_t>(timings_due_, 3);
+    last_change_ = calls;
+  }
 }
 
 YOKE_INLINE const work_record* work_history::find(const work_key& key) const {
@@ -124,7 +204,9 @@ YOKE_INLINE work_record& work_history::touch(const work_key& key, std::size_t de
     ++found;
   if (found == records.end()) {
     if (records.size() == most_records) records.pop_back();
-    records.push_front({key, std::vector<work_record::share>(devices)});
+    records.emplace_front();
+    records.front().key = key;
+    records.front().shares.resize(devices);
   } else {
     records.splice(records.begin(), records, found);
   }

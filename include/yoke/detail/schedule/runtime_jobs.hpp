@@ -1,0 +1,116 @@
+// The runtime's functions that plan and run jobs.
+#pragma once
+
+#include <yoke/detail/runtime.hpp>
+
+#if YOKE_DEFINITIONS
+#include <yoke/detail/schedule/execution.hpp>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+YOKE_INLINE void runtime::poll() {
+  if (collector_->oldest() == nullptr) return;
+  devices_.on_events([&](device&) {
+    for (const std::size_t i : devices_.everyone())
+      collector_->read_ended(devices_[i]);
+  });
+  collector_->learn(policy(), infos());
+}
+
+YOKE_INLINE partition runtime::plan(const workload& work, const work_key& key) {
+  const work_key known_as = key_of(work, key);
+  if (const run_log* const oldest = collector_->oldest(); oldest != nullptr && policy().learns) {
+    const work_record* const record = history().find(known_as);
+    if (size() > 1 && record != nullptr &&
+        record->timed_calls < std::min<std::size_t>(record->calls, 2)) {
+      wait();
+    } else if (seconds_since(oldest->issued) > 200e-6) {
+      poll();
+    }
+  }
+  return policy().plan(infos(), named(work, known_as));
+}
+
+YOKE_INLINE run_result runtime::run(const job& j) {
+  validate(j.work);
+  const job_options& options = j.options;
+  const work_key named_key{j.work.name};
+  const work_key& key = j.work.name.empty() ? j.key : named_key;
+  if (j.partition != nullptr) require_devices(*j.partition, size());
+  if (j.work.items == 0) return {j.partition != nullptr ? *j.partition : plan(j.work, key)};
+
+  work_record* record = options.is_timed ? &collector_->history.touch(key, size()) : nullptr;
+  bool is_timed = record != nullptr &&
+                  record->wants_timing(j.work.items, options.is_resident ? j.partition : nullptr);
+  const partition* shares = j.partition;
+  if (shares == nullptr && record != nullptr && !is_timed)
+    shares = record->kept_plan(infos(), j.work);
+  partition planned;
+  std::optional<chunk_scheduler> scheduler;
+  if (shares == nullptr) {
+    shares = &(planned = plan(j.work, key));
+    if (record != nullptr)
+      record = &collector_->history.touch(key, size()); // Learning may evict it.
+  }
+  const device_span now = infos();
+  if (shares == &planned || j.work.dynamic) scheduler = scheduler_for(j, named(j.work, key));
+  const split_kind kind = scheduler             ? split_kind::scheduled
+                          : options.is_resident ? split_kind::resident
+                                                : split_kind::planned;
+  is_timed = options.is_timed && (is_timed || scheduler || !options.teaches || collector_->trace);
+  run_log* const log =
+      is_timed || scheduler || !options.teaches || collector_->trace
+          ? collector_->open({key, named(j.work, key), kind, is_timed, options.teaches})
+          : nullptr;
+
+  execution bodies(j, key, *shares, std::move(scheduler), *collector_, log, record, on_progress_,
+                   heap_);
+  current_ = &bodies;
+  try {
+    on_active([&](std::size_t i) { return bodies.is_active(i); },
+              options.is_builtin && !on_progress_,
+              [&](device& d) { bodies.run_on(d, items_that_fit(now[d.index], j.work)); });
+  } catch (...) {
+    if (log != nullptr) collector_->discard();
+    throw;
+  }
+  if (record != nullptr) {
+    record->add_call(now, j.work);
+    if (options.is_resident) layouts_.add_call(key, *shares);
+    if (shares == &planned && kind != split_kind::scheduled && policy().is_repeatable)
+      record->keep_plan(j.work, planned);
+  }
+  if (!options.teaches || must_synchronize(options.waits))
+    synchronize(devices_.ranges.needs_idle_return);
+  run_result result{options.returns_partition ? bodies.used() : partition(),
+                    collector_->learn(policy(), now)};
+  if (log == nullptr || !is_timed) result.timings.clear(); // They are those of an earlier call.
+  return result;
+}
+
+YOKE_INLINE bool runtime::advance(std::size_t items) { return current_->advance(items); }
+
+YOKE_INLINE std::optional<chunk_scheduler> runtime::scheduler_for(const job& j,
+                                                                  const workload& work) {
+  const bool calibrates = j.options.may_calibrate && j.partition == nullptr && size() > 1 &&
+                          !policy().knows(infos_, work);
+  const bool is_uneven = work.dynamic && (size() > 1 || infos_[0].display);
+  if (!is_uneven && !calibrates) return {};
+  const std::vector<device_cost> costs = j.partition != nullptr
+                                             ? device_costs_of(*j.partition, infos_)
+                                             : policy().device_costs(infos_, work);
+  std::vector<chunk_scheduler::device_limits> limits;
+  for (const std::size_t i : devices_.everyone()) {
+    constexpr double display_piece_seconds = 0.1; // A display's watchdog ends a kernel at 2 s.
+    const double speed = costs[i].cap > 0 ? costs[i].weight / std::max(costs[i].step, 1e-30) : 0;
+    limits.push_back({speed, infos_[i].latency,
+                      infos_[i].display ? display_piece_seconds : chunk_scheduler::no_watchdog,
+                      items_that_fit(infos_[i], j.work)});
+  }
+  return chunk_scheduler(limits, j.work.items, j.work.grain, j.work.dynamic);
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif
