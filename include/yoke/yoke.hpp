@@ -14,6 +14,7 @@
 #include <yoke/algorithm/inner_product.hpp>
 #include <yoke/algorithm/reduce.hpp>
 #include <yoke/algorithm/reduce_by_key.hpp>
+#include <yoke/algorithm/reduce_into.hpp>
 #include <yoke/algorithm/reduce_scatter.hpp>
 #include <yoke/algorithm/reproducible_sum.hpp>
 #include <yoke/algorithm/scan.hpp>

@@ -51,7 +51,7 @@ inline namespace YOKE_ABI {
 template <input_range In, detail::element_functor<bool, In> Predicate>
 [[nodiscard]] detail::vectors_t<In> copy_if(pool_base& pool, const In& in, Predicate pred) {
   using namespace detail;
-  chunk_loop loop(pool, work_key::of<void(model_t<In>, Predicate)>("copy_if"));
+  builtin_loop loop(pool, work_key::of<void(model_t<In>, Predicate)>("copy_if"));
   const auto source = loop.reads(in);
   return keep_flagged<result_buffers_t<In>>(
       pool, loop, [&](chunk& c) { return mapped<bool>(source(c), pred); },
@@ -65,7 +65,7 @@ template <input_range In, input_range Stencil, detail::element_functor<bool, Ste
 [[nodiscard]] detail::vectors_t<In> copy_if(pool_base& pool, const In& in, const Stencil& stencil,
                                             Predicate pred) {
   using namespace detail;
-  chunk_loop loop(pool, work_key::of<void(model_t<In>, model_t<Stencil>, Predicate)>("copy_if"));
+  builtin_loop loop(pool, work_key::of<void(model_t<In>, model_t<Stencil>, Predicate)>("copy_if"));
   const auto source = loop.reads(in);
   const auto tested = loop.reads(stencil);
   const auto flags = [&](chunk& c) { return mapped<bool>(tested(c), pred); };

@@ -17,8 +17,8 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   constexpr bool is_plain =
       is_standard<Less, ::cuda::std::less, T> || is_standard<Less, ::cuda::std::greater, T>;
   const better<callable<bool, portable_t<Less>>, Largest, is_plain> choose{returning<bool>(less)};
-  chunk_loop loop(pool,
-                  work_key::of<void(model_t<In>, Less)>(Largest ? "max_element" : "min_element"));
+  builtin_loop loop(pool,
+                    work_key::of<void(model_t<In>, Less)>(Largest ? "max_element" : "min_element"));
   const auto source = loop.reads(in);
   const chunk_reductions<local> found = reduce_chunks<local>(loop, {}, choose, [&](chunk& c) {
     const auto numbered = zip_flat(converted<T>(source(c)), counting_iterator<std::uint32_t>(0));

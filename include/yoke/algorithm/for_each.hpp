@@ -12,7 +12,7 @@ inline namespace YOKE_ABI {
 template <input_range In, detail::element_functor<void, In, intent::update> F>
 void for_each(pool_base& pool, In&& in, F f) {
   using namespace detail;
-  chunk_loop loop(pool, work_key::of<void(model_t<In>, F)>("for_each"));
+  builtin_loop loop(pool, work_key::of<void(model_t<In>, F)>("for_each"));
   const auto elements = loop.updates(in);
   loop.run([&](chunk& c) {
     with_components(elements(c), [&](auto... its) {

@@ -22,7 +22,7 @@ template <input_range In, detail::sample_type Lower, detail::sample_type Upper>
 histogram_even(pool_base& pool, const In& in, std::size_t bins, Lower lower, Upper upper) {
   using namespace detail;
   const auto bin_of = make_bins<value_t<In>>(bins, lower, upper);
-  chunk_loop loop(pool, work_key::of<void(model_t<In>, decltype(bin_of))>("histogram_even"));
+  builtin_loop loop(pool, work_key::of<void(model_t<In>, decltype(bin_of))>("histogram_even"));
   const auto source = loop.reads(in);
   std::vector<std::vector<std::uint64_t>> by_device(pool.size());
   pass_options options;

@@ -26,8 +26,8 @@ reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equ
   using V = value_t<Values>;
   using A = accumulator_t<V, Op>;
   using ends_type = run_ends<value_t<Keys>, V>;
-  chunk_loop loop(pool,
-                  work_key::of<void(model_t<Keys>, model_t<Values>, Equal, Op)>("reduce_by_key"));
+  builtin_loop loop(pool,
+                    work_key::of<void(model_t<Keys>, model_t<Values>, Equal, Op)>("reduce_by_key"));
   const auto key_source = loop.reads(keys);
   const auto value_source = loop.reads(values);
   const partition& split = loop.fixed_partition();

@@ -12,7 +12,7 @@ concept real_range = input_range<R> && is_floating<value_t<R>> && sizeof(value_t
 
 template <class In, class Sum = exact_sum<value_t<In>>>
 Sum sum_exactly(pool_base& pool, const In& in) {
-  chunk_loop loop(pool, work_key::of<model_t<In>>("reproducible_sum"));
+  builtin_loop loop(pool, work_key::of<model_t<In>>("reproducible_sum"));
   const auto source = loop.reads(in);
   const auto sum_chunk = [&](chunk& c, Sum* result) {
     on_backend(c, [&](auto on) { sum_items_exactly(on, c.size(), source(c), result); });

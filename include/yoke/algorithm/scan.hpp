@@ -8,8 +8,8 @@ inline namespace YOKE_ABI {
 template <bool Inclusive, class T, class In, class Out, class Op>
 void scan(pool_base& pool, const In& in, Out& out, std::optional<T> init, Op op) {
   using A = accumulator_t<T, Op>;
-  chunk_loop loop(pool, work_key::of<void(model_t<In>, model_t<Out>, T, Op)>(
-                            Inclusive ? "inclusive_scan" : "exclusive_scan"));
+  builtin_loop loop(pool, work_key::of<void(model_t<In>, model_t<Out>, T, Op)>(
+                              Inclusive ? "inclusive_scan" : "exclusive_scan"));
   const auto source = loop.reads(in);
   const auto values = [&](const chunk& c) { return converted<A>(source(c)); };
   scan_chunks<Inclusive, A>(pool, loop, values, loop.writes(out), init, accumulating<T>(op));

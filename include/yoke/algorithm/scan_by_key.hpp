@@ -60,9 +60,9 @@ void scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out& o
   using K = value_t<Keys>;
   using A = accumulator_t<T, Op>;
   using span = key_span<K, A>;
-  chunk_loop loop(pool,
-                  work_key::of<void(model_t<Keys>, model_t<Values>, model_t<Out>, T, Equal, Op)>(
-                      Inclusive ? "inclusive_scan_by_key" : "exclusive_scan_by_key"));
+  builtin_loop loop(pool,
+                    work_key::of<void(model_t<Keys>, model_t<Values>, model_t<Out>, T, Equal, Op)>(
+                        Inclusive ? "inclusive_scan_by_key" : "exclusive_scan_by_key"));
   const auto key_source = loop.reads(keys);
   const auto value_source = loop.reads(values);
   const auto target = loop.writes(out);

@@ -31,7 +31,7 @@ work_key sort_key(const char* label) {
 template <class Less, class Keys, class... Values>
 void sort_ranges(pool_base& pool, const char* label, Less less, Keys& keys, Values&... values) {
   using K = value_t<Keys>;
-  chunk_loop loop(pool, sort_key<K, Less, value_t<Values>...>(label));
+  builtin_loop loop(pool, sort_key<K, Less, value_t<Values>...>(label));
   static_cast<void>(loop.updates(keys));
   (static_cast<void>(loop.updates(values)), ...);
   const partition& split = loop.fixed_partition();

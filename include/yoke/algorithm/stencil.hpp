@@ -6,6 +6,15 @@
 #include <cstddef>
 #include <cstdint>
 
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+template <class T, class U, class F>
+struct stencil_at;
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
 namespace yoke {
 
 /// What lies beyond the ends of a vector: its nearest element, or its other end.
@@ -22,12 +31,16 @@ public:
   /// The element `offset` places on, from -width to width.
   __host__ __device__ const T& operator[](std::ptrdiff_t offset) const {
     assert(offset >= -width_ && offset <= width_ && "yoke: a stencil read past its width");
-    return centre_[offset];
+    return near_end_ != nullptr ? (*near_end_)[centre_ - near_end_->own + offset] : centre_[offset];
   }
   /// The position of the centre in the whole vector.
   [[nodiscard]] __host__ __device__ std::size_t index() const { return index_; }
 
 private:
+  template <class, class, class>
+  friend struct detail::stencil_at;
+
+  const detail::haloed_shard<T>* near_end_ = nullptr; // Null unless it may see past the shard.
   const T* centre_;
   std::size_t index_;
   [[maybe_unused]] std::ptrdiff_t width_;
@@ -38,14 +51,24 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
+/// Computes a shard's elements from `first` on, but skips `gap` of them once it has done `head`.
 template <class T, class U, class F>
 struct stencil_at {
-  const T* in;
+  haloed_shard<T> in;
   U* out;
-  std::size_t first, width;
+  std::size_t offset, width; ///< The former is that of the shard in the vector.
+  std::size_t first, head, gap;
   F f;
-  __host__ __device__ void operator()(std::size_t i) const {
-    out[i] = f(neighbours<T>(in + i, first + i, width));
+
+  __host__ __device__ void operator()(std::size_t at) const {
+    const std::size_t i = first + at + (at < head ? 0 : gap);
+    neighbours<T> around(in.own + i, offset + i, width);
+    if (i >= width && i + width < static_cast<std::size_t>(in.count)) {
+      out[i] = f(around);
+    } else {
+      around.near_end_ = &in;
+      out[i] = f(around);
+    }
   }
 };
 
@@ -70,9 +93,9 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
   using T = value_t<In>;
   using U = value_t<Out>;
   using step = stencil_at<T, U, callable<U, portable_t<F>>>;
-  chunk_loop loop(pool, work_key::of<void(T, U, F)>("stencil"));
-  const auto source = loop.reads(in);
-  const auto target = loop.writes(out);
+  builtin_loop loop(pool, work_key::of<void(T, U, F)>("stencil"));
+  static_cast<void>(loop.reads(in));
+  static_cast<void>(loop.writes(out));
   const shards &from = shards_of(in), &to = shards_of(out);
   if (overlap_of(from, to) != overlap::none)
     throw invalid_argument(
@@ -81,24 +104,21 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
   if (loop.fixed_partition().total() == 0) return;
 
   const halos borders(from, width, ends == edges::periodic);
-  pass_options whole_shards;
-  whole_shards.max_items = SIZE_MAX;
-  const auto interior = [&](chunk& c) {
-    if (c.size() > 2 * width)
-      launch(c, c.size() - 2 * width,
-             step{source(c) + width, target(c) + width, c.begin() + width, width, returning<U>(f)});
+  // The elements at an end of a shard that has a halo must wait for it, and the others need not.
+  const auto compute = [&](shard& s, bool at_ends) {
+    const std::size_t d = s.device(), count = from.partition.counts()[d];
+    const std::size_t head = borders.before(d) > 0 ? std::min(width, count) : 0;
+    const std::size_t inner =
+        count - head - (borders.after(d) > 0 ? std::min(width, count - head) : 0);
+    launch(s, at_ends ? count - inner : inner,
+           step{borders.on<T>(d), reinterpret_cast<U*>(to.at(d)), from.partition.offset(d), width,
+                at_ends ? 0 : head, at_ends ? head : inner, inner, returning<U>(f)});
   };
-  runtime_of(pool).send("stencil: halos", borders.copies,
-                        [&] { loop.run(interior, whole_shards); });
-  const auto near_borders = [&](shard& s) {
-    for (const halos::strip& strip : borders.strips[s.device()]) {
-      U* const first =
-          reinterpret_cast<U*>(to.at(s.device(), strip.first - to.partition.offset(s.device())));
-      launch(s, strip.count,
-             step{borders.complete<T>(s, strip), first, strip.first, width, returning<U>(f)});
-    }
-  };
-  runtime_of(pool).on_devices("stencil: borders", from.partition, near_borders, false);
+  runtime& owner = runtime_of(pool);
+  owner.send("stencil halos", borders.copies,
+             [&] { loop.run([&](chunk& c) { compute(c, false); }, whole_shards()); });
+  if (!borders.copies.flows.empty())
+    owner.on_devices("stencil borders", from.partition, [&](shard& s) { compute(s, true); }, false);
 }
 
 YOKE_ACCEPTS(stencil,

@@ -42,7 +42,7 @@ inline namespace YOKE_ABI {
 template <input_range In, detail::comparator<In> Equal = ::cuda::std::equal_to<>>
 [[nodiscard]] detail::vectors_t<In> unique(pool_base& pool, const In& in, Equal equal = {}) {
   using namespace detail;
-  chunk_loop loop(pool, work_key::of<void(model_t<In>, Equal)>("unique"));
+  builtin_loop loop(pool, work_key::of<void(model_t<In>, Equal)>("unique"));
   const auto source = loop.reads(in);
   const partition& split = loop.fixed_partition();
   result_buffers_t<In> result(pool, split, "the result of unique");

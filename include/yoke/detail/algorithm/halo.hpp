@@ -11,55 +11,65 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Fills the elements of a strip that lie outside [begin, end) from those inside.
+/// One device's shard of a vector, with copies of the elements on either side of it.
 template <class T>
-struct extend_strip {
-  T* strip;
-  std::ptrdiff_t begin, end, period; ///< The period is 0 for clamped edges.
-  __host__ __device__ void operator()(std::size_t at) const {
-    const auto i = static_cast<std::ptrdiff_t>(at);
-    if (i >= begin && i < end) return;
-    if (period == 0) {
-      strip[i] = strip[i < begin ? begin : end - 1];
-    } else {
-      strip[i] = strip[begin + ((i - begin) % period + period) % period];
+struct haloed_shard {
+  const T* own;
+  const T* halo; ///< The `before` elements that precede the shard, and the `after` that follow.
+  std::ptrdiff_t count, before, after;
+  std::ptrdiff_t period; ///< The vector's length, or 0 for clamped edges.
+
+  /// Returns element `i` of the shard, which may lie outside it and outside the vector.
+  __host__ __device__ const T& operator[](std::ptrdiff_t i) const {
+    if (i < -before || i >= count + after) {
+      if (period == 0) {
+        i = i < 0 ? -before : count + after - 1;
+      } else {
+        i = (i % period + period) % period;
+        if (i >= count + after) i -= period;
+      }
     }
+    if (i >= 0 && i < count) return own[i];
+    return halo[before + (i < 0 ? i : i - count)];
   }
 };
 
-/// For the elements near each shard's borders, contiguous copies of all that they can see.
+/// The elements that each shard of a vector can see on other devices.
 class halos {
 public:
-  struct strip {
-    std::size_t first, count;          ///< The elements that it serves.
-    std::byte* data = nullptr;         ///< From `width` before them to `width` after.
-    std::ptrdiff_t begin = 0, end = 0; ///< The part of that which `copies` brings.
-  };
-
-  std::vector<std::vector<strip>> strips; ///< By device.
-  exchange copies;
+  exchange& copies; ///< They fill the halos.
 
   YOKE_ON_DEMAND
   halos(const shards& x, std::size_t width, bool is_periodic);
 
-  /// Once `copies` has been sent, fills in the rest of a strip. Returns its first served element.
+  [[nodiscard]] std::size_t before(std::size_t device) const {
+    return std::min(width_, is_periodic_ ? others(device) : x_.partition.offset(device));
+  }
+  [[nodiscard]] std::size_t after(std::size_t device) const {
+    return std::min(width_, is_periodic_ ? others(device)
+                                         : x_.partition.total() - x_.partition.offset(device + 1));
+  }
+
   template <class T>
-  const T* complete(shard& on, const strip& s) const {
-    T* const data = reinterpret_cast<T*>(s.data);
-    const std::size_t length = s.count + 2 * width_;
-    if (static_cast<std::size_t>(s.end - s.begin) < length)
-      launch(on, length, extend_strip<T>{data, s.begin, s.end, period_});
-    return data + width_;
+  [[nodiscard]] haloed_shard<T> on(std::size_t device) const {
+    const auto signed_count = [](std::size_t n) { return static_cast<std::ptrdiff_t>(n); };
+    return {reinterpret_cast<const T*>(x_.at(device)),
+            reinterpret_cast<const T*>(rooms_.empty() ? nullptr : rooms_[device].get()),
+            signed_count(x_.partition.counts()[device]),
+            signed_count(before(device)),
+            signed_count(after(device)),
+            is_periodic_ ? signed_count(x_.partition.total()) : 0};
   }
 
 private:
+  const shards& x_;
   std::size_t width_;
-  std::ptrdiff_t period_;
-  storage room_;
+  bool is_periodic_;
+  std::vector<buffer> rooms_;
 
-  static std::vector<std::vector<strip>> strips_of(const partition& split, std::size_t width);
-
-  [[nodiscard]] partition lengths() const;
+  [[nodiscard]] std::size_t others(std::size_t device) const {
+    return x_.partition.total() - x_.partition.counts()[device];
+  }
 };
 
 } // namespace YOKE_ABI
@@ -72,52 +82,28 @@ inline namespace YOKE_ABI {
 
 YOKE_INLINE_ON_DEMAND
 halos::halos(const shards& x, std::size_t width, bool is_periodic)
-    : strips(strips_of(x.partition, width)), width_(width),
-      period_(is_periodic ? static_cast<std::ptrdiff_t>(x.partition.total()) : 0),
-      room_(x.owner, lengths(), x.element_bytes, "a stencil's halo") {
-  const auto n = static_cast<std::ptrdiff_t>(x.partition.total());
-  for (std::size_t d = 0; d < strips.size(); ++d) {
-    std::size_t used = 0;
-    for (strip& s : strips[d]) {
-      const auto origin = static_cast<std::ptrdiff_t>(s.first - width),
-                 length = static_cast<std::ptrdiff_t>(s.count + 2 * width);
-      s.data = room_.at(d, std::exchange(used, used + s.count + 2 * width));
-      s.begin = std::max(origin, -period_) - origin;
-      s.end = std::min(origin + length, n + period_) - origin;
-      // A periodic vector also appears once on each side of itself.
-      for (std::ptrdiff_t start = -period_; start <= period_; start += n) {
-        const std::ptrdiff_t from = std::max(origin, start),
-                             to = std::min(origin + length, start + n);
-        if (from < to)
-          gather_range(copies, x, static_cast<std::size_t>(from - start),
-                       static_cast<std::size_t>(to - from),
-                       {d, s.data + static_cast<std::size_t>(from - origin) * x.element_bytes});
-      }
-    }
-  }
-}
-
-YOKE_INLINE std::vector<std::vector<halos::strip>> halos::strips_of(const partition& split,
-                                                                    std::size_t width) {
+    : copies(x.owner->blank_exchange()), x_(x), width_(width), is_periodic_(is_periodic) {
   if (width > item_limit >> 16)
     throw invalid_argument(text({"a stencil's width is ", width,
                                  ", past the limit of 2^47. Was a negative number converted?"}));
-  std::vector<std::vector<strip>> all(split.counts().size());
-  for (std::size_t d = 0; d < all.size() && width > 0; ++d) {
-    const std::size_t count = split.counts()[d];
-    if (count > 2 * width)
-      all[d] = {{split.offset(d), width}, {split.offset(d + 1) - width, width}};
-    if (count > 0 && count <= 2 * width) all[d] = {{split.offset(d), count}};
-  }
-  return all;
-}
+  const partition& split = x.partition;
+  std::size_t longest = 0;
+  for (std::size_t d = 0; d < x.data.size(); ++d)
+    if (split.counts()[d] > 0) longest = std::max(longest, before(d) + after(d));
+  if (longest == 0) return;
+  rooms_ = x.owner->allocate_scratch(longest * x.element_bytes, &split);
 
-YOKE_INLINE partition halos::lengths() const {
-  std::vector<std::size_t> counts(strips.size());
-  for (std::size_t d = 0; d < strips.size(); ++d)
-    for (const strip& s : strips[d])
-      counts[d] += s.count + 2 * width_;
-  return partition(std::move(counts));
+  const std::size_t n = split.total();
+  const auto gather = [&](std::size_t d, std::size_t at, std::size_t first, std::size_t count) {
+    const std::size_t head = std::min(count, n - first); // A periodic halo may wrap around.
+    gather_range(copies, x, first, head, {d, rooms_[d].get() + at * x.element_bytes});
+    gather_range(copies, x, 0, count - head, {d, rooms_[d].get() + (at + head) * x.element_bytes});
+  };
+  for (std::size_t d = 0; d < x.data.size(); ++d) {
+    if (split.counts()[d] == 0) continue;
+    gather(d, 0, (split.offset(d) + n - before(d)) % n, before(d));
+    gather(d, before(d), split.offset(d + 1) % n, after(d));
+  }
 }
 
 } // namespace YOKE_ABI

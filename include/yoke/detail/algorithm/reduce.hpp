@@ -40,7 +40,7 @@ chunk_reductions<T> reduce_chunks(chunk_loop& loop, std::optional<T> init, Op op
 template <class T, class In, class Op, class A = accumulator_t<T, Op>>
 std::optional<A> reduce_range(pool_base& pool, work_key key, const In& in, std::optional<T> init,
                               Op op) {
-  chunk_loop loop(pool, std::move(key));
+  builtin_loop loop(pool, std::move(key));
   const auto source = loop.reads(in);
   auto [parts, device] = reduce_chunks<A>(loop, init, accumulating<T>(op),
                                           [&](chunk& c) { return converted<A>(source(c)); });

@@ -59,8 +59,6 @@ void scan_chunks(pool_base& pool, chunk_loop& loop, Values values, Target target
     accumulate(pool, largest_share(split), totals, op);
   }
 
-  pass_options whole_shards;
-  if (!loop.is_streamed()) whole_shards.max_items = SIZE_MAX;
   const auto scan_chunk = [&](chunk& c) {
     T* const carry = c.carry<T>();
     const bool has_carry = init || c.begin() > 0;
@@ -76,7 +74,7 @@ void scan_chunks(pool_base& pool, chunk_loop& loop, Values values, Target target
     if (!c.is_last())
       launch(c, 1, advance_carry<T, decltype(combine)>{carry, total, has_carry, combine});
   };
-  loop.run(scan_chunk, whole_shards);
+  loop.run(scan_chunk, loop.is_streamed() ? pass_options() : whole_shards());
 }
 
 } // namespace YOKE_ABI

@@ -45,10 +45,8 @@ public:
       on_backend(c,
                  [&](auto on) { sort_items(on, shards_[d], workspace->at(d), bytes[d], less_); });
     };
-    pass_options whole_shards;
-    whole_shards.max_items = SIZE_MAX;
     try {
-      loop_.run(sort_shard, whole_shards);
+      loop_.run(sort_shard, whole_shards());
       if (is_spread(split_)) exchange_and_merge();
     } catch (const error&) {
       copy_back(); // Under a strict weak order, no element is lost whatever went wrong.

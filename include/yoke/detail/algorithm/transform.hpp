@@ -12,7 +12,7 @@ inline namespace YOKE_ABI {
 template <class In, class Out, class F>
 void transform_range(pool_base& pool, const char* label, const In& in, Out& out, F f) {
   using T = value_t<Out>;
-  chunk_loop loop(pool, work_key::of<void(model_t<Out>, F, iterator_t<const In>)>(label));
+  builtin_loop loop(pool, work_key::of<void(model_t<Out>, F, iterator_t<const In>)>(label));
   const auto source = loop.reads(in);
   const auto target = loop.writes(out);
   loop.run([&](chunk& c) {

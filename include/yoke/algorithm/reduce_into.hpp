@@ -1,0 +1,107 @@
+#pragma once
+
+#include <yoke/detail/algorithm/collective.hpp>
+#include <yoke/detail/algorithm/reduce.hpp>
+
+#include <cstddef>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+template <class A, class Op>
+struct add_second {
+  A* sums;
+  Op op;
+  __host__ __device__ void operator()(std::size_t /*only*/) const {
+    sums[0] = op(sums[0], sums[1]);
+  }
+};
+
+template <class T, class A>
+struct round_once {
+  T* result;
+  const A* sum;
+  __host__ __device__ void operator()(std::size_t /*only*/) const {
+    *result = static_cast<T>(*sum);
+  }
+};
+
+/// Combines the devices' sums, of which those that are null are left out, into every copy of `out`.
+template <class T, class A, class Op>
+void share_sums(pool_base& pool, std::span<A* const> sums, const shards& out, Op op) {
+  runtime& owner = runtime_of(pool);
+  const std::vector<buffer> wide =
+      std::is_same_v<A, T> ? std::vector<buffer>() : owner.allocate_scratch(sizeof(A));
+  collective_call call(pool);
+  flow& f = call.add_reduction<A>(1, op, out);
+  for (std::size_t d = 0; d < sums.size(); ++d) {
+    if (sums[d] != nullptr) f.sources.push_back({d, reinterpret_cast<std::byte*>(sums[d])});
+    f.targets.push_back({d, wide.empty() ? out.at(d) : wide[d].get()});
+  }
+  call.run("reduce_into");
+  if constexpr (!std::is_same_v<A, T>) {
+    const auto round = [&](shard& s) {
+      launch(s, 1,
+             round_once<T, A>{reinterpret_cast<T*>(out.at(s.device())),
+                              reinterpret_cast<A*>(wide[s.device()].get())});
+    };
+    owner.on_devices("reduce_into", out.partition, round, false);
+  }
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+namespace yoke {
+inline namespace YOKE_ABI {
+
+/// Combines `init` and every element as `reduce` does, and writes the same bits to each copy of
+/// `result`, which has one element. `in` may read the old result.
+///
+/// It does not wait, so later calls can use the result on the devices without the host. A host
+/// range is streamed. Throws invalid_argument if `result` has another length or belongs to another
+/// pool, and what chunk_loop::run throws.
+template <input_range In, detail::writable_copies G,
+          detail::binary_operator<detail::copy_value_t<G>> Op = ::cuda::std::plus<>>
+void reduce_into(pool_base& pool, const In& in, G&& result, detail::copy_value_t<G> init = {},
+                 Op op = {}) {
+  using namespace detail;
+  using T = copy_value_t<G>;
+  using A = accumulator_t<T, Op>;
+  builtin_loop loop(pool, reduction_key<In, unchanged, T, Op>("reduce_into"));
+  const auto source = loop.reads(in);
+  const shards& out = collective_call(pool).writable("reduce_into", result);
+  if (result.size() != 1)
+    throw invalid_argument(text(
+        {"reduce_into was given a result of ", result.size(), " elements. It must have one."}));
+  if (loop.size() == 0) {
+    const auto write_init = [&](shard& s) {
+      repeat_on_device(s, out.at(s.device()), std::as_bytes(std::span(&init, 1)), 1);
+    };
+    return runtime_of(pool).on_devices("reduce_into", out.partition, write_init, false);
+  }
+
+  const auto combine = accumulating<T>(op);
+  std::pmr::vector<A*> sums(pool.size(), &runtime_of(pool).heap());
+  loop.run([&](chunk& c) {
+    const bool is_final = std::is_same_v<A, T> && sums.size() == 1 && c.size() == loop.size();
+    A* const own = sums[c.device()] = is_final ? reinterpret_cast<A*>(out.at(0)) : c.carry<A>(2);
+    const seed<A> start{static_cast<A>(init), c.begin() == 0};
+    on_backend(c, [&](auto on) {
+      reduce_items(on, c.size(), converted<A>(source(c)), start, combine,
+                   own + (c.pass() > 0 ? 1 : 0));
+    });
+    if (c.pass() > 0)
+      launch(c, 1, add_second<A, decltype(returning<A>(combine))>{own, returning<A>(combine)});
+  });
+  share_sums<T, A>(pool, sums, out, combine);
+}
+
+YOKE_ACCEPTS(reduce_into, "(pool, range, writable replicated of one element, init, op), where op "
+                          "combines two of its elements." YOKE_RANGES);
+
+} // namespace YOKE_ABI
+} // namespace yoke
