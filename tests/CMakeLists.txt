@@ -18,7 +18,7 @@ add_test(NAME plan COMMAND plan_tests)
 set(basics pool/pool.cu container/containers.cu algorithm/elementwise.cu algorithm/reductions.cu)
 set(ordered algorithm/scan.cu algorithm/sort.cu)
 set(ranges range/views.cu range/chunk_loop.cu algorithm/by_key.cu tasks/harder.cu)
-set(portable ${basics} ${ordered} ${ranges} algorithm/numbers.cu transfer/collectives.cu)
+set(portable ${basics} ${ordered} ${ranges} algorithm/numbers.cu transfer/collectives.cu pool/background.cu)
 # Tests that bring their own rigs.
 set(machines device/devices.cu transfer/links.cu pool/adaptation.cu algorithm/kernels.cu)
 
@@ -51,21 +51,28 @@ if(cuda IN_LIST YOKE_BACKENDS)
   yoke_unit(cuda_units ordered cuda ${ordered} device/faults.cu)
   yoke_unit(cuda_units ranges cuda ${ranges} range/cost.cu)
   yoke_unit(cuda_units transfers cuda algorithm/numbers.cu transfer/collectives.cu ${machines})
+  yoke_unit(cuda_units steps cuda pool/background.cu pool/calls.cu)
   yoke_program(tests cuda UNITS ${cuda_units} LIBRARIES test_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)
   target_compile_definitions(tests_cuda PRIVATE $<$<TARGET_EXISTS:yoke::nccl>:YOKE_TEST_NCCL>)
-  add_source_tests(rig tests_cuda SOURCES ${machines} device/faults.cu range/cost.cu)
+  add_source_tests(rig tests_cuda SOURCES ${machines} device/faults.cu range/cost.cu pool/calls.cu)
   set_tests_properties(rig.adaptation rig.links PROPERTIES RUN_SERIAL ON) # They pace the rig.
   add_source_tests(rig.peers tests_cuda SOURCES ${portable}
     ENVIRONMENT ${on_rig} "VRIG=rtx4090 rtx3080 rtx3060 2xt4")
   add_source_tests(rig.staged tests_cuda SOURCES ${portable}
     ENVIRONMENT ${on_rig} "VRIG=titanrtx 4xrtx2080ti p2p=none")
+  # Only a rig that keeps time has link speeds to measure, and those decide the routes.
+  set(on_clock "${on_rig}:$<TARGET_FILE:vrig_clock>")
+  add_source_tests(rig.measured.peers tests_cuda SOURCES ${portable}
+    ENVIRONMENT ${on_clock} "VRIG=rtx4090 rtx3060:link=3 3xt4:uplink=1 simulated")
+  add_source_tests(rig.measured.staged tests_cuda SOURCES ${portable}
+    ENVIRONMENT ${on_clock} "VRIG=titanrtx t4:link=3 3xrtx2080ti p2p=none simulated")
 endif()
 
 if(mixed IN_LIST YOKE_BACKENDS AND TARGET vrig)
   yoke_unit(mixed_units basics mixed ${basics} range/views.cu device/mixed.cu)
-  yoke_unit(mixed_units ordered mixed ${ordered} transfer/collectives.cu)
+  yoke_unit(mixed_units ordered mixed ${ordered} transfer/collectives.cu pool/background.cu)
   yoke_program(tests mixed UNITS ${mixed_units} LIBRARIES test_main)
-  set(portable_mixed ${basics} ${ordered} range/views.cu transfer/collectives.cu)
+  set(portable_mixed ${basics} ${ordered} range/views.cu transfer/collectives.cu pool/background.cu)
   add_source_tests(mixed tests_mixed SOURCES ${portable_mixed} device/mixed.cu
     ENVIRONMENT ${on_rig} "VRIG=rtx4090 rtx3080 t4")
 endif()

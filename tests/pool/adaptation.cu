@@ -67,6 +67,39 @@ TEST_CASE("the report says when a smaller pool would be faster") {
             "A smaller pool would be faster, if the work fits: devices = \"0\"");
 }
 
+TEST_CASE("best_devices weighs compute against the collectives") {
+  if (!on_rig("2xrtx3090 rtx3060:link=3 p2p=none simulated sample=64K")) return;
+  const auto best_with = [](std::size_t gradient_bytes) {
+    yoke::device_pool pool;
+    yoke::replicated<int> g(pool, gradient_bytes / sizeof(int));
+    for (int step = 0; step < 4; ++step) {
+      pool.run({300'000'000}, [](yoke::shard& s) { spin(s); });
+      yoke::all_reduce(pool, g, std::plus{});
+    }
+    return pool.report().best_devices;
+  };
+  CHECK(best_with(4) == "0,1,2");
+  CHECK(best_with(8 * mib) == "0,1");
+  CHECK(best_with(128 * mib) == "0");
+}
+
+TEST_CASE("short calls follow a change though only a sample of them is timed") {
+  if (!on_rig("2xt4 simulated sample=16K")) return;
+  yoke::device_pool pool(options(2));
+  const auto share_after = [&](int calls) {
+    yoke::partition used;
+    for (int call = 0; call < calls; ++call) {
+      used = pool.run({20'000'000}, [](yoke::shard& s) { spin(s); });
+      pool.wait();
+    }
+    return first_share(used);
+  };
+  CHECK(std::abs(share_after(80) - 0.5) < 0.03);
+  vrig_set("1:speed=0.5");
+  CHECK(std::abs(share_after(40) - 0.667) < 0.03);
+  CHECK(pool.report().work.at(0).calls == 120);
+}
+
 TEST_CASE("a display card's pieces stay far under its watchdog") {
   yoke::detail::chunk_scheduler scheduler({{1, 1e-5, 0.1, SIZE_MAX}}, 1'000'000, 1, false);
   std::size_t largest = 0;

@@ -51,6 +51,8 @@ int main() {
   yoke::replicated<int> g(pool, std::vector{1});
   yoke::all_reduce(pool, g, add{});
   check("all_reduce", g.to_host().at(0) == static_cast<int>(pool.size()));
+  pool.join(pool.in_background([&] { yoke::reduce_into(pool, y, g); }));
+  check("reduce_into", g.to_host().at(0) == n - 1);
   yoke::sharded_vector halves(pool, std::vector<__nv_bfloat16>{3.0F, -1.0F});
   yoke::sort(pool, halves);
   check("bfloat16", static_cast<float>(halves.to_host().at(0)) == -1);

@@ -19,6 +19,24 @@ TEST_CASE("collectives work in many rounds through little staging") {
   check_collectives(automatic, yoke::partition({900, 1, 2000}), random);
 }
 
+TEST_CASE("all_reduce is right at the sizes where its method changes") {
+  for (const std::size_t devices : counts{2, 3, 5}) {
+    yoke::device_pool pool(options(devices, 64 * mib));
+    dice random(devices);
+    for (const std::size_t n : counts{65, 5001, 40'003, 300'007}) {
+      std::vector<std::vector<int>> copies(devices);
+      for (std::vector<int>& copy : copies)
+        copy = random.values(n);
+      yoke::replicated<int> g(pool, n);
+      assign_copies(pool, g, copies);
+      yoke::all_reduce(pool, yoke::views::slice(g, 0, 1), std::plus{});
+      yoke::all_reduce(pool, yoke::views::slice(g, 1, n - 1), std::plus{}); // It is not aligned.
+      for (std::size_t d = 0; d < devices; ++d)
+        CHECK(g.to_host(d) == combined(copies, std::plus{}));
+    }
+  }
+}
+
 TEST_CASE("reduce_to_host works on devices that are full") {
   yoke::device_pool pool(options(2, 256 * kib));
   const std::vector<int> v = dice(3).values(pool.devices()[0].available_memory / sizeof(int));

@@ -34,6 +34,33 @@ void check_reductions(yoke::pool_base& pool, const std::vector<std::vector<T>>& 
   }
 }
 
+/// Writes, reduces and moves parts of a buffer in the background, with other collectives between.
+inline void check_buckets(yoke::pool_base& pool, dice& random) {
+  const auto devices = static_cast<int>(pool.size());
+  const counts sizes{1, 40, 6000, 3};
+  yoke::replicated<int> g(pool, sum_of(sizes)), other(pool, 2000);
+  std::vector<int> expected;
+  std::vector<yoke::ticket> tickets;
+  for (const std::size_t size : sizes) {
+    const int value = random.values(1)[0];
+    auto bucket = yoke::views::slice(g, expected.size(), size);
+    yoke::fill(pool, bucket, value);
+    tickets.push_back(pool.in_background([&] {
+      yoke::all_reduce(pool, bucket, std::plus{});
+      yoke::broadcast(pool, bucket, random.below(pool.size()));
+    }));
+    expected.insert(expected.end(), size, value * devices);
+    yoke::fill(pool, other, 1);
+    yoke::all_reduce(pool, other, std::plus{});
+  }
+  for (yoke::ticket& pending : tickets)
+    pool.join(pending);
+  for (std::size_t d = 0; d < pool.size(); ++d) {
+    CHECK(g.to_host(d) == expected);
+    CHECK(other.to_host(d) == std::vector(2000, devices));
+  }
+}
+
 inline void check_collectives(yoke::pool_base& pool, const yoke::partition& cut, dice& random) {
   const std::size_t n = cut.total();
   std::vector<std::vector<int>> numbers;

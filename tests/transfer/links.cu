@@ -31,6 +31,7 @@ struct append_digit {
 void exercise(yoke::pool_base& pool) {
   dice random(11);
   check_collectives(pool, yoke::partition(counts(pool.size(), 700)), random);
+  check_buckets(pool, random);
 }
 
 int all_reduced(yoke::pool_base& pool, std::size_t n = 100'000) {
@@ -232,7 +233,7 @@ TEST_CASE("a pair reduces a tiny buffer in two steps, but applies a user's opera
     return std::vector{count_all(2, "kernels") - kernels, count_all(2, "bytes_from_host") - bytes};
   };
   CHECK(kernels_and_uploads(std::plus{}) == std::vector{2.0, 0.0});
-  CHECK(kernels_and_uploads(append_digit{}) == std::vector{1.0, 8.0});
+  CHECK(kernels_and_uploads(append_digit{}) == std::vector{1.0, 4.0});
   CHECK(g.to_host(0) == std::vector{66});
   CHECK(g.to_host(1) == std::vector{66});
 }
@@ -261,6 +262,27 @@ TEST_CASE("a card on a slow link sends and receives a buffer once") {
   CHECK(vrig_count(3, "bytes_from_host") - received == 40'000);
 }
 
+TEST_CASE("a result crosses an uplink that two cards share only once") {
+  for (const std::string peers : {"", " p2p=none"}) {
+    if (!on_rig("2xrtx3090 2xrtx3090:uplink=1 simulated" + peers)) continue;
+    constexpr std::size_t n = mib;
+    yoke::device_pool pool;
+    CHECK(all_reduced(pool, n) == 4);
+    const auto shared_bytes = [&] { // Those of the pairs on either side of the uplink.
+      std::size_t bytes = 0;
+      for (const yoke::link_info& link : pool.links())
+        bytes += link.a < 2 && link.b >= 2 ? link.bytes : 0;
+      return bytes;
+    };
+    const std::size_t before = shared_bytes();
+    yoke::replicated<int> g(pool, std::vector(n, 1));
+    yoke::all_reduce(pool, g, std::plus{});
+    for (std::size_t d = 0; d < 4; ++d)
+      CHECK(g.to_host(d) == std::vector(n, 4));
+    CHECK(shared_bytes() - before <= 3 * n * sizeof(int)); // It would be 4 with no relay.
+  }
+}
+
 #ifdef YOKE_TEST_NCCL
 using nccl_pool = yoke::device_pool<yoke::equal_split, yoke::nccl_reducer>;
 
@@ -270,6 +292,7 @@ TEST_CASE("NCCL carries what it can, and leaves no stray context") {
   for (int round = 0; round < 4; ++round) {
     dice random(static_cast<std::uint64_t>(round));
     check_collectives(pool, yoke::partition({300, 0, 41}), random);
+    check_buckets(pool, random);
   }
   CHECK(pool.report().bytes.by_reducer > 0);
   CHECK(vrig_count(2, "nccl_bytes") > 0);
