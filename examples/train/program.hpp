@@ -17,7 +17,7 @@ inline constexpr const char* usage = R"(Trains a softmax classifier on unequal d
   --data DIR       MNIST-format IDX files, plain or gzipped (default: a small generated set)
   --policy NAME    throughput (default), equal, memory, or weights such as 3,1
   --reducer NAME   auto (default), staged, p2p or nccl
-  --devices LIST   such as 0,2-3 or cpu:4 (default: YOKE_DEVICES, or every usable GPU)
+  --devices LIST   such as 0,2-3 or cpu:4 (default: YOKE_DEVICES, or the GPUs that a trial finds fastest)
   --batch N|max    items a step (default 256); max is the most that fit in one pass
   --epochs N       passes over the data (default 8)
   --limit N        use only N training and N test images
@@ -57,10 +57,10 @@ inline yoke::any_policy choose_policy(const std::string& name) {
   return yoke::fixed_weights::parse(name);
 }
 
-inline yoke::device_pool<yoke::any_policy, yoke::any_reducer> make_pool(const flags& given) {
+inline yoke::device_pool<yoke::any_policy, yoke::any_reducer>
+make_pool(const flags& given, const std::string& devices) {
   yoke::any_policy policy = choose_policy(given.word("--policy", "throughput"));
-  const yoke::pool_options options{.devices = given.text("--devices"),
-                                   .memory_limit = given.bytes("--memory")};
+  const yoke::pool_options options{.devices = devices, .memory_limit = given.bytes("--memory")};
   return yoke::device_pool(options, std::move(policy),
                            choose_reducer(given.word("--reducer", "auto")));
 }
@@ -72,26 +72,37 @@ inline void save(const std::vector<float>& weights, const std::string& path) {
   if (!file.flush()) throw std::runtime_error("cannot write " + path + ".");
 }
 
+/// The data and the settings that the flags ask for.
+struct task {
+  dataset training, test;
+  std::size_t classes, epochs;
+  std::size_t batch; ///< 0 for the most that fit.
+
+  explicit task(const flags& given)
+      : epochs(given.count("--epochs", 8)),
+        batch(given.word("--batch") == "max" ? 0 : given.count("--batch", 256)) {
+    const bool has_files = given.has("--data");
+    const std::size_t limit = given.count("--limit", SIZE_MAX);
+    training = has_files ? read_dataset(given.text("--data"), "train") : generate_dataset(4000, 1);
+    test = has_files ? read_dataset(given.text("--data"), "t10k", training.features)
+                     : generate_dataset(1000, 2);
+    classes = 1U + std::max(std::ranges::max(training.labels), std::ranges::max(test.labels));
+    for (dataset* part : {&training, &test}) {
+      part->shuffle();
+      part->keep(limit);
+    }
+    batch = std::min(batch, training.size());
+  }
+};
+
 /// `team` is `pool`, or a cluster that it is part of. Only the leader writes files.
 template <class Team>
-void train(Team& team, yoke::pool_base& pool, const flags& given, std::ostream& out,
-           bool is_leader = true) {
-  const bool is_max = given.word("--batch") == "max", has_files = given.has("--data");
-  const std::size_t epochs = given.count("--epochs", 8), limit = given.count("--limit", SIZE_MAX);
-  std::size_t batch = is_max ? 0 : given.count("--batch", 256);
-  dataset training =
-      has_files ? read_dataset(given.text("--data"), "train") : generate_dataset(4000, 1);
-  dataset test = has_files ? read_dataset(given.text("--data"), "t10k", training.features)
-                           : generate_dataset(1000, 2);
-  const std::size_t classes =
-      1U + std::max(std::ranges::max(training.labels), std::ranges::max(test.labels));
-  for (dataset* part : {&training, &test}) {
-    part->shuffle();
-    part->keep(limit);
-  }
-
+void train(Team& team, yoke::pool_base& pool, const task& job, const flags& given,
+           std::ostream& out, bool is_leader = true) {
+  const auto& [training, test, classes, epochs, wanted_batch] = job;
+  std::size_t batch = wanted_batch;
   softmax model(pool, training.features, classes);
-  if (is_max) {
+  if (batch == 0) {
     static_cast<void>(
         team.plan(model.batch_of(1, "size"))); // Fails clearly if not even one item fits.
     batch = yoke::max_items(team.devices(), model.batch_of(0, "size"));
@@ -112,7 +123,7 @@ void train(Team& team, yoke::pool_base& pool, const flags& given, std::ostream& 
                  static_cast<float>(peak * left));
     }
     out << "epoch " << epoch + 1 << " of " << epochs << ": loss "
-        << model.take_loss() / static_cast<double>(training.size()) << '\n'
+        << model.take_loss(team) / static_cast<double>(training.size()) << '\n'
         << std::flush;
   }
   out << "test accuracy " << model.accuracy(team, test) << '\n' << team.report();

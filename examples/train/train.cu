@@ -1,5 +1,5 @@
 // Data-parallel training on one machine. See --help.
-#include "program.hpp"
+#include "trial.hpp"
 
 #include <iostream>
 
@@ -9,8 +9,10 @@ int main(int argc, char** argv) try {
     std::cout << usage;
     return 0;
   }
-  auto pool = make_pool(given);
-  train(pool, pool, given, std::cout);
+  auto pool = make_pool(given, given.text("--devices"));
+  const task job(given);
+  if (may_choose_devices(given, job)) keep_fastest_devices(pool, given, job, std::cout);
+  train(pool, pool, job, given, std::cout);
 } catch (const std::exception& problem) {
   std::cerr << "train: " << problem.what() << '\n';
   return 1;

@@ -13,10 +13,11 @@ int main(int argc, char** argv) {
     if (given.has("--help")) {
       std::cout << usage;
     } else {
-      auto pool = make_pool(given);
+      auto pool = make_pool(given, given.text("--devices"));
       yoke::cluster cluster(pool, MPI_COMM_WORLD);
       std::ostream silent(nullptr);
-      train(cluster, pool, given, cluster.rank() == 0 ? std::cout : silent, cluster.rank() == 0);
+      train(cluster, pool, task(given), given, cluster.rank() == 0 ? std::cout : silent,
+            cluster.rank() == 0);
     }
   } catch (const std::exception& problem) {
     std::cerr << std::string("train_mpi: ") + problem.what() + '\n';
