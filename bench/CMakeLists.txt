@@ -9,6 +9,7 @@ if(cuda IN_LIST YOKE_BACKENDS)
   yoke_unit(units algorithms cuda algorithms.cu)
   if(TARGET yoke::nccl)
     yoke_unit(units collectives cuda collectives.cu)
+    yoke_unit(units steps cuda steps.cu)
   endif()
   yoke_program(bench cuda UNITS ${units}
     LIBRARIES benchmark::benchmark_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)

@@ -54,14 +54,9 @@ struct resident_data {
   yoke::sharded_vector<float> x, y;
 
   explicit resident_data(std::size_t n, const char* devices = "")
-      : pool({.devices = devices, .memory_limit = on_rig() ? std::size_t{256} << 20 : 0}),
-        x(pool, 0), y(pool, 0) {
+      : pool({.devices = devices}), x(pool, n), y(pool, n) {
     static_cast<void>(pool.links());
-    unpaced([&] {
-      x = {pool, n};
-      y = {pool, n};
-      refill();
-    });
+    refill();
   }
 
   void refill() {
@@ -76,22 +71,16 @@ struct resident_data {
   double warm(stopwatch& time, const std::function<void()>& call, bool rebalances = true) {
     for (int i = 0; i < 2; ++i) {
       time(pool, call);
-      unpaced([&] {
-        if (rebalances) yoke::rebalance(pool, x, y);
-        pool.wait();
-      });
-    }
-    unpaced([&] { // A new split needs scratch of new sizes.
-      call();
+      if (rebalances) yoke::rebalance(pool, x, y);
       pool.wait();
-    });
+    }
+    time(pool, call); // A new split needs scratch of new sizes.
     return time(pool, call);
   }
 };
 
 std::size_t by_traffic(double bytes_per_item) {
-  return large([=](const yoke::device_info& d) { return d.memory_bandwidth / bytes_per_item; },
-               0.6);
+  return large([=](const yoke::device_info& d) { return d.memory_bandwidth / bytes_per_item; });
 }
 
 double of_ideal(stopwatch& time, double bytes_per_item, const kernel& solo,
@@ -157,6 +146,12 @@ SCENARIO(algorithm, scan) {
   figures["of_bound"] = of_ideal(time, 12, twice_and_once,
                                  [](resident_data& d) { yoke::inclusive_scan(d.pool, d.x, d.y); });
 
+  const auto scan_time = [&](std::size_t items) {
+    resident_data d(items);
+    return d.warm(time, [&] { yoke::inclusive_scan(d.pool, d.x, d.y); }, false);
+  };
+  figures["ten_times_the_size"] = scan_time(by_traffic(12)) / scan_time(by_traffic(12) / 10);
+
   const std::size_t n = by_traffic(24);
   by_hand hand(time, n);
   std::vector<double> first(hand.cards.size());
@@ -188,17 +183,17 @@ SCENARIO(algorithm, reproducible_sum) {
 }
 
 double time_sort(stopwatch& time, resident_data& d) {
-  double seconds = 0;
-  for (const bool is_timed : {false, true}) {
-    unpaced([&] { d.refill(); });
-    const auto call = [&] { return time(d.pool, [&] { yoke::sort(d.pool, d.x); }); };
-    seconds = is_timed ? call() : unpaced(call);
-  }
-  return seconds;
+  d.refill();
+  time(d.pool, [&] { yoke::sort(d.pool, d.x); });
+  d.refill();
+  return time(d.pool, [&] { yoke::sort(d.pool, d.x); });
 }
 
-SCENARIO(algorithm, sort) {
-  const std::size_t n = large([](auto&) { return 4e9; }, 1.0);
+/// The rig must run every block of a sort, so it has fewer keys there.
+std::size_t keys_to_sort() { return on_rig() ? 1 << 23 : 1 << 28; }
+
+SCENARIO(sorting, sort) {
+  const std::size_t n = keys_to_sort();
   by_hand hand(time, n, scramble);
   const double local = hand.ideal(
       [](card& c, std::size_t items) {
@@ -220,10 +215,8 @@ SCENARIO(algorithm, sort) {
   resident_data d(n);
   for (int call = 0; call < 2; ++call) {
     time(d.pool, [&] { yoke::sort(d.pool, d.x); });
-    unpaced([&] {
-      yoke::rebalance(d.pool, d.x);
-      d.refill();
-    });
+    yoke::rebalance(d.pool, d.x);
+    d.refill();
   }
   double exchange = 0; // Of random keys, a shard keeps the fraction that it is of the whole.
   for (std::size_t i = 0; i < links.size(); ++i) {
@@ -234,14 +227,12 @@ SCENARIO(algorithm, sort) {
 }
 
 /// The time and the memory of a job, over those of a tenth of it.
-SCENARIO(algorithm, ten_times) {
+SCENARIO(sorting, ten_times) {
   for (const bool is_large : {false, true}) {
     const auto note = [&](const char* name, double value) {
       figures[name] = is_large ? value / figures[name] : value;
     };
-    resident_data d(by_traffic(12) / (is_large ? 1 : 10)),
-        keys(large([](auto&) { return 4e9; }, 1.0) / (is_large ? 1 : 10));
-    note("scan_time", d.warm(time, [&] { yoke::inclusive_scan(d.pool, d.x, d.y); }, false));
+    resident_data keys(keys_to_sort() / (is_large ? 1 : 10));
     const auto allocated = [] {
       std::size_t free = 0, total = 0;
       check(cudaSetDevice(0));

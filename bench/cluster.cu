@@ -15,7 +15,7 @@ double over_ranks(double value, MPI_Op op) {
 SCENARIO(cluster, fp32_on_ranks) {
   yoke::device_pool pool;
   yoke::cluster cluster(pool, MPI_COMM_WORLD);
-  const std::size_t own = large(arithmetic_rate);
+  const std::size_t own = large(arithmetic_rate, on_rig() ? 0.4 / 200000 : 0.02); // It is paced.
   const auto n = static_cast<std::size_t>(over_ranks(static_cast<double>(own), MPI_SUM));
   const kernel work = arithmetic_by_hand(arithmetic::cost::even);
   by_hand hand(time, 1);

@@ -23,37 +23,20 @@ namespace bench {
 
 inline bool on_rig() { return vrig_set != nullptr; }
 
-/// How many times slower than real cards these are.
-inline double slowdown() {
-  const char* const scale = on_rig() ? std::strstr(std::getenv("VRIG"), "scale=") : nullptr;
-  return scale != nullptr ? std::atof(scale + 6) : on_rig() ? 50'000 : 1;
-}
-
-/// The items that make a large job, at `rate(device)` items a second on real cards.
+/// The items that a job of about `seconds` has, at `rate(device)` items a second, up to 2^28.
 template <class Rate>
-std::size_t large(Rate rate, double rig_seconds = 0.4) {
+std::size_t large(Rate rate, double seconds = 0.02) {
   double sum = 0;
   for (const yoke::device_info& d : yoke::list_devices())
     sum += rate(d);
-  return static_cast<std::size_t>(on_rig() ? sum / slowdown() * rig_seconds
-                                           : std::min(sum * rig_seconds / 20, 0x1p28));
+  return static_cast<std::size_t>(std::min(sum * seconds, 0x1p28));
 }
 
-/// Set-up and data movement that are not being measured need not take their modelled time.
-template <class F>
-decltype(auto) unpaced(F f) {
-  struct pause {
-    pause() {
-      if (on_rig()) vrig_set("unpaced");
-    }
-    ~pause() {
-      if (on_rig()) vrig_set("paced");
-    }
-  } const paused;
-  return f();
+inline std::string size_text(std::size_t bytes) {
+  return bytes >= 1 << 20 ? std::to_string(bytes >> 20) + "M" : std::to_string(bytes >> 10) + "K";
 }
 
-/// Times things, and notes how far the rig fell behind its model meanwhile.
+/// Times things, and notes how far a paced rig fell behind its model meanwhile.
 class stopwatch {
 public:
   explicit stopwatch(benchmark::State& state) : state_(state) {}
@@ -84,17 +67,21 @@ public:
     });
   }
 
-  double median(int times, const std::function<void()>& work) {
+  /// `before` precedes each run, and is not timed.
+  double median(
+      int times, const std::function<void()>& work, const std::function<void()>& before = [] {}) {
     std::vector<double> all;
-    for (int i = 0; i < times; ++i)
+    for (int i = 0; i < times; ++i) {
+      before();
       all.push_back((*this)(work));
+    }
     std::ranges::sort(all);
     return all[all.size() / 2];
   }
 
 private:
   benchmark::State& state_;
-  double total_ = 0, overrun_ = 0;
+  double total_ = 1e-9, overrun_ = 0;
 };
 
 inline void check(cudaError_t code) {
@@ -130,6 +117,7 @@ struct card {
     cudaEventDestroy(event);
     cudaStreamDestroy(stream);
     cudaStreamDestroy(copies);
+    cudaSetDevice(0);
   }
 };
 
@@ -143,26 +131,37 @@ public:
 
   /// Each card has room for `items`, and its input is filled by `fill`.
   by_hand(stopwatch& time, std::size_t items, const kernel& fill = {}) : time_(time) {
-    unpaced([&] {
-      for (const yoke::device_info& d : yoke::list_devices()) {
-        card& c = cards.emplace_back(d.ordinal, items);
-        fill ? fill(c, items) : check(cudaMemsetAsync(c.in, 0, items * sizeof(float), c.stream));
-        check(cudaStreamSynchronize(c.stream));
-      }
-    });
+    for (const yoke::device_info& d : yoke::list_devices()) {
+      card& c = cards.emplace_back(d.ordinal, items);
+      fill ? fill(c, items) : check(cudaMemsetAsync(c.in, 0, items * sizeof(float), c.stream));
+    }
+    wait();
+    check(cudaSetDevice(0));
+  }
+
+  void each(const std::function<void(card&)>& work) {
+    for (card& c : cards) {
+      check(cudaSetDevice(c.ordinal));
+      work(c);
+    }
+  }
+
+  void wait() {
+    for (const card& c : cards)
+      check(cudaStreamSynchronize(c.stream));
   }
 
   /// The seconds that `n` items take, split by `weights`.
   double run(const kernel& work, std::size_t n, const std::vector<double>& weights) {
     const double sum = std::reduce(weights.begin(), weights.end());
     return time_([&] {
-      for (std::size_t i = 0; i < cards.size(); ++i) {
-        check(cudaSetDevice(cards[i].ordinal));
-        if (weights[i] > 0)
-          work(cards[i], static_cast<std::size_t>(static_cast<double>(n) * weights[i] / sum));
+      for (card& c : cards) {
+        if (weights[c.ordinal] == 0) continue;
+        check(cudaSetDevice(c.ordinal));
+        work(c, static_cast<std::size_t>(static_cast<double>(n) * weights[c.ordinal] / sum));
       }
-      for (card& c : cards)
-        check(cudaStreamSynchronize(c.stream));
+      for (const card& c : cards)
+        if (weights[c.ordinal] > 0) check(cudaStreamSynchronize(c.stream));
     });
   }
 

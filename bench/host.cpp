@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
+#include <ctime>
 #include <mutex>
 #include <thread>
 
@@ -100,6 +101,40 @@ void empty_run(benchmark::State& state) {
   }
 }
 
+/// What a small call on one device adds to the same loop once the pool's thread sleeps, and the
+/// processor time that the pool uses meanwhile.
+void after_a_pause(benchmark::State& state) {
+  yoke::device_pool pool({.devices = "cpu:1"});
+  yoke::sharded_vector<float> x(pool, 64);
+  std::vector<float> plain(x.size());
+  const auto twice = [](float v) { return 2 * v; };
+  const auto microseconds = [](auto call) {
+    std::vector<double> all(401);
+    for (double& t : all) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      const auto start = std::chrono::steady_clock::now();
+      call();
+      t = std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+              .count();
+    }
+    std::ranges::sort(all);
+    return all[all.size() / 2];
+  };
+  for ([[maybe_unused]] auto iteration : state) {
+    const double loop = microseconds([&] { std::ranges::transform(plain, plain.begin(), twice); });
+    state.counters["transform_microseconds"] =
+        microseconds([&] { yoke::transform(pool, x, x, twice); }) - loop;
+    state.counters["reduce_microseconds"] =
+        microseconds([&] { benchmark::DoNotOptimize(yoke::reduce(pool, x)); }) - loop;
+    state.counters["run_microseconds"] =
+        microseconds([&] { pool.run(x.partition(), [](yoke::shard&) {}); });
+    const std::clock_t before = std::clock();
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+    state.counters["idle_cpu_percent"] =
+        100 * static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC;
+  }
+}
+
 void over_openmp(benchmark::State& state) {
   constexpr std::size_t n = std::size_t{1} << 26;
   yoke::device_pool pool;
@@ -134,4 +169,5 @@ BENCHMARK(planning)
     ->ArgsProduct({{128, 1024, 8192}, {30}})
     ->Unit(benchmark::kMicrosecond);
 BENCHMARK(empty_run)->Iterations(1);
+BENCHMARK(after_a_pause)->Iterations(1);
 BENCHMARK(over_openmp)->Iterations(1);

@@ -21,7 +21,6 @@ SCENARIO(one_device, over_cub) {
         return data;
       }(),
       cudaFreeHost);
-  if (on_rig()) vrig_set("unpaced");
   const auto cost = [&](const std::function<void()>& call) {
     call();
     if (!on_rig()) return time.median(21, call);

@@ -5,14 +5,6 @@ namespace bench {
 
 using shape = arithmetic::cost;
 
-/// The rig fills each new block, in real time, so a pool's staging room is kept small there.
-yoke::pool_options lean() { return {.memory_limit = on_rig() ? std::size_t{16} << 20 : 0}; }
-
-/// With more cards than cores a launch may be 10 ms late, so more cards get a longer job.
-double job_seconds() {
-  return std::max(0.4, 0.125 * static_cast<double>(yoke::list_devices().size()));
-}
-
 float sum_arithmetic(yoke::pool_base& pool, const yoke::workload& work, shape cost = shape::even) {
   return yoke::transform_reduce(pool, yoke::indices(work), arithmetic{cost, work.items}, 0.0F,
                                 std::plus{});
@@ -28,7 +20,7 @@ double compare_rules(benchmark::UserCounters& figures, by_hand& hand, const kern
     memory.push_back(static_cast<double>(d.total_memory));
   figures["equal"] = ideal / hand.run(work, n, std::vector(rates.size(), 1.0));
   figures["by_memory"] = ideal / hand.run(work, n, memory);
-  const std::size_t probe = large([](auto& d) { return d.memory_bandwidth / 4; }, 0.05);
+  const std::size_t probe = large([](auto& d) { return d.memory_bandwidth / 4; }, 2.5e-3);
   figures["by_bandwidth"] = ideal / hand.run(work, n, hand.solo_rates(sum_by_hand, probe));
 
   std::vector<double> weights = rates; // Climbs from the solo rates, one card's share at a time.
@@ -55,42 +47,37 @@ void three_calls(
 
 /// Loads a call's kernels through another pool, as any program pays for that once, yoke or not.
 void load_kernels(const std::function<void(yoke::pool_base&)>& call) {
-  unpaced([&] {
-    yoke::device_pool<yoke::equal_split> pool(lean());
-    call(pool);
-  });
+  yoke::device_pool<yoke::equal_split> pool;
+  call(pool);
 }
 
 SCENARIO(split, fp32) {
-  const std::size_t n = large(arithmetic_rate, job_seconds());
-  by_hand hand(time, large([](auto& d) { return d.memory_bandwidth / 4; }, 0.05));
+  const std::size_t n = large(arithmetic_rate);
+  by_hand hand(time, large([](auto& d) { return d.memory_bandwidth / 4; }, 2.5e-3));
   const double ideal = compare_rules(figures, hand, arithmetic_by_hand(shape::even), n);
   for (const std::size_t items : {std::size_t{100}, n})
     load_kernels([&](yoke::pool_base& pool) { sum_arithmetic(pool, {items}); });
-  yoke::device_pool pool(lean());
+  yoke::device_pool pool;
   three_calls(figures, time, ideal, [&] { sum_arithmetic(pool, {n}); });
 }
 
 SCENARIO(split, resident) {
-  const std::size_t n = large([](auto& d) { return d.memory_bandwidth / 4; }, job_seconds());
+  const std::size_t n = large([](auto& d) { return d.memory_bandwidth / 4; });
   by_hand hand(time, n);
   const double ideal = compare_rules(figures, hand, sum_by_hand, n);
   hand.cards.clear();
   load_kernels([&](yoke::pool_base& pool) {
     benchmark::DoNotOptimize(yoke::reduce(pool, yoke::sharded_vector<float>(pool, n)));
   });
-  yoke::device_pool pool(lean());
+  yoke::device_pool pool;
   yoke::sharded_vector<float> x(pool, n);
   static_cast<void>(pool.links());
   pool.wait();
+  double moving = 0;
   three_calls(
       figures, time, ideal, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, x)); },
-      [&] {
-        unpaced([&] {
-          yoke::rebalance(pool, x);
-          pool.wait();
-        });
-      });
+      [&] { moving += time(pool, [&] { yoke::rebalance(pool, x); }); });
+  figures["rebalancing_in_calls"] = moving / ideal;
 }
 
 /// From pinned memory, in chunks, with each sum beside the next copy.
@@ -117,8 +104,8 @@ std::shared_ptr<float> pinned_zeros(std::size_t n) {
 }
 
 SCENARIO(split, streamed) {
-  const std::size_t n = large([](auto&) { return 16e9 / 4; }, std::max(0.8, job_seconds()));
-  by_hand hand(time, std::max(n, large([](auto& d) { return d.memory_bandwidth / 4; }, 0.05)));
+  const std::size_t n = large([](auto&) { return 16e9 / 4; }, 0.04);
+  by_hand hand(time, std::max(n, large([](auto& d) { return d.memory_bandwidth / 4; }, 2.5e-3)));
   const auto pinned = pinned_zeros(n);
   const double ideal = compare_rules(figures, hand, streamed_by_hand(pinned.get()), n);
   const std::vector<float> values(n);
@@ -126,12 +113,12 @@ SCENARIO(split, streamed) {
     load_kernels([&](yoke::pool_base& pool) {
       benchmark::DoNotOptimize(yoke::reduce(pool, std::span(values).first(items)));
     });
-  yoke::device_pool pool(lean());
+  yoke::device_pool pool;
   three_calls(figures, time, ideal, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, values)); });
 }
 
 SCENARIO(adapt, uneven) {
-  const std::size_t n = large(arithmetic_rate, 2.0);
+  const std::size_t n = large(arithmetic_rate, 0.1);
   by_hand hand(time, 1);
   for (const auto& [name, cost] : {std::pair{"rising", shape::rising},
                                    {"falling", shape::falling},
@@ -139,16 +126,16 @@ SCENARIO(adapt, uneven) {
     const double ideal = hand.ideal(arithmetic_by_hand(cost), n);
     const yoke::workload work{.items = n, .dynamic = true};
     load_kernels([&, cost = cost](yoke::pool_base& pool) { sum_arithmetic(pool, work, cost); });
-    yoke::device_pool pool(lean());
+    yoke::device_pool pool;
     figures[name] = ideal / time([&, cost = cost] { sum_arithmetic(pool, work, cost); });
   }
 }
 
 SCENARIO(adapt, half_speed) {
   if (!on_rig()) return;
-  const std::size_t n = large(arithmetic_rate, 0.25);
+  const std::size_t n = large(arithmetic_rate);
   by_hand hand(time, 1);
-  yoke::device_pool pool(lean());
+  yoke::device_pool pool;
   for (const auto& [name, change] :
        {std::pair{"", "0:speed=1"}, {"slowed", "0:speed=0.5"}, {"restored", "0:speed=1"}}) {
     vrig_set(change);
@@ -162,16 +149,15 @@ SCENARIO(adapt, half_speed) {
 /// The worst ratio, over sizes from 1 item up, to a pool of the best device alone.
 SCENARIO(sizes, any_size) {
   const std::vector<yoke::device_info> devices = yoke::list_devices();
-  yoke::device_pool pool(lean());
-  yoke::device_pool alone(
-      {.devices = std::to_string(std::ranges::max(devices, {}, &yoke::device_info::flops).ordinal),
-       .memory_limit = lean().memory_limit});
+  yoke::device_pool pool;
+  yoke::device_pool alone({.devices = std::to_string(
+                               std::ranges::max(devices, {}, &yoke::device_info::flops).ordinal)});
   double worst = 0;
-  for (std::size_t n = 1; n < large(arithmetic_rate, 0.2); n *= 4) {
+  for (std::size_t n = 1; n < large(arithmetic_rate, 0.01); n *= 4) {
     for (int call = 0; call < 6; ++call)
       sum_arithmetic(pool, {n});
     std::vector<double> ratios; // In pairs, so that the host's noise falls on both alike.
-    for (int pair = 0; pair < (n < 100 ? 31 : 5); ++pair)
+    for (int pair = 0; pair < (on_rig() ? 3 : 31); ++pair)
       ratios.push_back(time([&] { sum_arithmetic(pool, {n}); }) /
                        time([&] { sum_arithmetic(alone, {n}); }));
     std::ranges::sort(ratios);
@@ -185,15 +171,12 @@ SCENARIO(sizes, any_size) {
 SCENARIO(adapt, multi_pass) {
   const std::size_t n = large(arithmetic_rate);
   const double ideal = by_hand(time, 1).ideal(arithmetic_by_hand(shape::even), n);
-  yoke::device_pool pool(lean());
+  yoke::device_pool pool;
   const std::size_t room = pool.devices()[0].available_memory;
   std::vector<std::size_t> ballast(pool.size());
   ballast[0] = room / 16 * 15;
-  const yoke::sharded_vector<char> taken = unpaced([&] {
-    yoke::sharded_vector<char> made(pool, yoke::partition(ballast));
-    pool.wait();
-    return made;
-  });
+  const yoke::sharded_vector<char> taken(pool, yoke::partition(ballast));
+  pool.wait();
   const yoke::workload work{.items = n, .bytes_per_item = room / 16 * 20 / n, .multi_pass = true};
   for (int call = 0; call < 3; ++call)
     figures["third_call"] = ideal / time([&] { sum_arithmetic(pool, work); });
@@ -201,7 +184,7 @@ SCENARIO(adapt, multi_pass) {
 
 SCENARIO(adapt, ten_budgets) {
   const std::size_t devices = yoke::list_devices().size();
-  const std::size_t budget = on_rig() ? 48 << 10 : 256 << 20,
+  const std::size_t budget = on_rig() ? 32 << 20 : 256 << 20,
                     n = 10 * devices * budget / sizeof(float);
   const std::size_t probe = n / 8;
   const auto pinned = pinned_zeros(probe);

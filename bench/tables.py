@@ -41,10 +41,11 @@ def read(folder: Path) -> tuple[Results, list[str]]:
 
 
 def print_table(name: str, rows: dict[str, Figures]) -> None:
-    columns = list(next(iter(rows.values())))
+    columns = list(dict.fromkeys(column for figures in rows.values() for column in figures))
     print(f"\n| {name} | {' | '.join(columns)} |\n|{' --- |' * (len(columns) + 1)}")
     for machine, figures in rows.items():
-        print(f"| {machine} | {' | '.join(f'{figures[c]:.3f}' for c in columns)} |")
+        cells = (f"{figures[c]:.3f}" if c in figures else "" for c in columns)
+        print(f"| {machine} | {' | '.join(cells)} |")
 
 
 def chart(results: Results, machine: str) -> str:
