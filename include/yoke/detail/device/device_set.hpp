@@ -56,13 +56,15 @@ public:
 
   /// Does the same for yoke's own code, which selects no other device. It runs on the calling
   /// thread if it can, since waking a thread that sleeps takes longer than most calls.
-  void on_any_thread(std::size_t one, task work);
+  void on_any_thread(std::size_t one, task work) {
+    if (!on_caller(one, work)) on(one, work);
+  }
 
   /// Runs `work` on the coordinator, which is the one thread that may use every device.
   void on_coordinator(task work) { on(coordinator_, work); }
 
   /// Runs `work` that only records, reads or waits for events and streams, of any device.
-  void on_events(task work) { on_any_thread(coordinator_, work); }
+  void on_events(task work);
 
   /// Waits for all streams without throwing, and then runs `work` on the coordinator.
   void finally(function_ref<void()> work) noexcept;
@@ -86,6 +88,9 @@ private:
   std::size_t pin(std::size_t gpus);
 
   void open();
+
+  /// Runs `work` on the calling thread if that has the device current. Returns whether it did.
+  bool on_caller(std::size_t one, task work);
 
   /// Waits for a device's streams. If the pool has failed, it gives up at the deadline and marks
   /// the pool as stuck.
@@ -150,7 +155,13 @@ YOKE_INLINE void device_set::on(std::span<const std::size_t> indices, task work)
   }
 }
 
-YOKE_INLINE void device_set::on_any_thread(std::size_t one, task work) {
+YOKE_INLINE void device_set::on_events(task work) {
+  for (std::size_t i = coordinator_; i < size(); ++i)
+    if (devices_[i]->is_gpu() == has_gpus() && on_caller(i, work)) return;
+  on(coordinator_, work);
+}
+
+YOKE_INLINE bool device_set::on_caller(std::size_t one, task work) {
   bool has_run = false;
   try {
     worker_threads::is_worker() = true;
@@ -162,7 +173,7 @@ YOKE_INLINE void device_set::on_any_thread(std::size_t one, task work) {
     state.check();
     throw;
   }
-  if (!has_run) on(one, work);
+  return has_run;
 }
 
 YOKE_INLINE void device_set::finally(function_ref<void()> work) noexcept {

@@ -58,6 +58,12 @@ public:
         current != ordinal_)
       return false;
     selected() = ordinal_;
+    struct restorer { // Making an event of another GPU selects that one.
+      int ordinal;
+      ~restorer() {
+        if (selected() != ordinal) static_cast<void>(cudaSetDevice(ordinal));
+      }
+    } const restores{ordinal_};
     work();
     return true;
   }
