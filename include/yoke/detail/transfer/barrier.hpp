@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/detail/device/device_set.hpp>
+#include <yoke/detail/device/device.hpp>
 
 #include <cstddef>
 #include <vector>
@@ -12,7 +12,7 @@ inline namespace YOKE_ABI {
 /// is linear in the devices.
 class barrier {
 public:
-  explicit barrier(device_set& devices) : devices_(devices), arrivals_(2 * devices.size()) {}
+  explicit barrier(std::size_t devices) : arrivals_(2 * devices) {}
 
   /// Adds the work so far in a stream of `d`. Call it on that device's thread, for at most two
   /// streams.
@@ -20,25 +20,26 @@ public:
     return arrivals_[2 * d.index + (arrivals_[2 * d.index] ? 1 : 0)] = s.record();
   }
 
-  /// Makes the arrivals the points to wait for. If there are many, the main stream of device `hub`
-  /// merges them into one.
-  void close(std::size_t hub) {
+  /// Makes the arrivals the points to wait for. Returns whether there are so many that they should
+  /// be merged.
+  bool close() {
     constexpr std::size_t most_points = 4;
     points_.clear();
     for (event& arrival : arrivals_)
       if (arrival) points_.push_back(std::move(arrival));
-    if (points_.size() <= most_points) return;
-    devices_.on(hub, [&](device& d) {
-      d.main.wait_for(points_);
-      points_.assign(1, d.main.record());
-    });
+    return points_.size() > most_points;
+  }
+
+  /// Replaces the points with one in `s`, which follows them all. Call it on that device's thread.
+  void merge(stream& s) {
+    s.wait_for(points_);
+    points_.assign(1, s.record());
   }
 
   /// Returns what the last `close` made. Devices may arrive again while others wait for these.
   [[nodiscard]] const std::vector<event>& points() const noexcept { return points_; }
 
 private:
-  device_set& devices_;
   std::vector<event> arrivals_, points_;
 };
 

@@ -25,7 +25,7 @@ public:
 
   peer_reduction(device_set& devices, link_table& links)
       : starts(devices.size()), ends(devices.size()), devices_(devices), links_(links),
-        barrier_(devices) {}
+        barrier_(devices.size()) {}
 
   /// Returns whether kernels read and write every peer correctly, which tests of copies do not
   /// show. `fold` applies a standard operator to elements of `element_bytes`. It waits.
@@ -61,8 +61,8 @@ public:
     return is_right;
   }
 
-  /// `uplinks` gives each device the lowest device that shares its uplink. If it is empty, owners
-  /// write to every target.
+  /// `uplinks` gives the devices behind one uplink one number, and all that share none another. If
+  /// it is empty, owners write to every target.
   void run(const slicing& plan, const combine_fn& fold, std::span<const std::size_t> uplinks) {
     const std::size_t hub = plan.f.sources[0].device, rounds = plan.rounds();
     const bool forwards = !uplinks.empty();
@@ -99,7 +99,7 @@ private:
   void step(std::size_t hub, device_set::task work, bool is_first_round = false) {
     if (is_first_round) first_points_ = barrier_.points();
     devices_.on(devices_.everyone(), work);
-    barrier_.close(hub);
+    if (barrier_.close()) devices_.on(hub, [&](device& d) { barrier_.merge(d.main); });
   }
 
   /// Returns the device to which `owner` writes the result that `target` needs.

@@ -79,7 +79,7 @@ public:
     };
     if (is_direct && may_use_peers) {
       least = 1e300;
-      consider(peers, 2.5 * latency_ + bytes * routed.load);
+      consider(peers, (n > 2 ? 2.2 + 0.08 * n : 1.4) * latency_ + bytes * routed.load);
     }
     if (is_direct && n * bytes <= static_cast<double>(root.mem.staging_bytes()))
       consider(at_root, (1 + n) * latency_ + 2 * (n - 1) * bytes / routed.slowest_rate);
@@ -110,19 +110,16 @@ public:
 
   [[nodiscard]] slicing peer_slicing(const flow& f) {
     const shares& direct = shares_of(f, false);
-    const double rounds = relays(f).empty() ? 1 : std::sqrt(seconds_on_uplink(f) / latency_ / 4);
+    const double rounds = relays(f).empty() ? 1 : std::sqrt(seconds_on_uplink(f) / latency_);
     return {f, direct.ends, round_items(f, rounds), blocks(direct)};
   }
 
   /// Returns the uplinks if results should be relayed behind them, and otherwise nothing.
   [[nodiscard]] std::span<const std::size_t> relays(const flow& f) {
-    const bool is_shared = !uplinks_.empty() && any_where(devices_.everyone(), [&](std::size_t i) {
-      return uplinks_[i] != i;
-    });
     const bool is_bridged =
         shares_of(f, false).slowest_rate > 1.5 * shares_of(f, true).fastest_rate;
-    if (!is_shared || is_bridged || seconds_on_uplink(f) < 4 * latency_) return {};
-    return uplinks_;
+    if (sides_.empty() || is_bridged || seconds_on_uplink(f) < 4 * latency_) return {};
+    return sides_;
   }
 
 private:
@@ -137,7 +134,8 @@ private:
   device_set& devices_;
   link_table& links_;
   std::vector<std::size_t> uplinks_;
-  std::list<shares> known_; // The most recently used is first.
+  std::vector<std::size_t> sides_; // As peer_reduction takes them. Empty if no uplink is shared.
+  std::list<shares> known_;        // The most recently used is first.
   double latency_ = 0, summed_rates_ = 0;
 
   void prepare(double bytes) {
@@ -150,6 +148,10 @@ private:
     if (std::exchange(summed_rates_, rates) != rates) known_.clear();
     if (!uplinks_.empty() || devices_.size() < 3 || bytes < 2 * unit) return;
     uplinks_ = find_uplinks(devices_);
+    for (const std::size_t uplink : uplinks_)
+      sides_.push_back(std::count(uplinks_.begin(), uplinks_.end(), uplink) > 1 ? uplink
+                                                                                : SIZE_MAX);
+    if (!any_where(sides_, [](std::size_t side) { return side != SIZE_MAX; })) sides_.clear();
     known_.clear();
   }
 
@@ -183,13 +185,13 @@ private:
     return known_.emplace_front(std::move(made));
   }
 
-  /// The first round's copy and the last one's overlap nothing, each round leaves gaps between its
-  /// operations, and the host must issue them.
+  /// The first round's copy and the last one's overlap nothing, and the host must issue every
+  /// round.
   [[nodiscard]] double staged_seconds(double bytes, const shares& s, double rounds) const {
     const double fill = bytes / s.slowest_rate / rounds;
     const double issue = (1.5 + 0.16 * static_cast<double>(devices_.size())) * latency_;
     if (rounds < 2) return 1.4 * issue + bytes * s.load + fill;
-    return 1.8 * issue + fill + std::max(bytes * s.load + 0.6 * latency_ * rounds, issue * rounds);
+    return 1.8 * issue + fill + std::max(bytes * s.load + 0.1 * latency_ * rounds, issue * rounds);
   }
 
   [[nodiscard]] double staged_rounds(double bytes, const shares& s) const {

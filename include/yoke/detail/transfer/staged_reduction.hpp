@@ -15,27 +15,25 @@ inline namespace YOKE_ABI {
 ///
 /// A round takes three steps, which overlap those of the next rounds. Every source copies its row
 /// to a pinned slot. Every owner's kernel combines its slice of those slots, and writes the result
-/// over the first of them. Every target copies that slot back.
+/// over the first of them. Every target copies that slot back. Each step has a stream of its own,
+/// so that one keeps the link busy in the gaps between the operations of another.
 YOKE_ON_DEMAND
 class staged_reduction {
 public:
   staged_reduction(device_set& devices, link_table& links)
-      : devices_(devices), links_(links), barrier_(devices), slots_(devices.size()),
-        fetched_(devices.size()) {}
+      : devices_(devices), links_(links), posted_(devices.size()), combined_(devices.size()),
+        slots_(devices.size()), fetched_(devices.size()) {}
 
   void run(const slicing& plan, const combine_fn& fold) {
     const flow& f = plan.f;
     const std::size_t rounds = plan.rounds(), root = f.sources[0].device;
-    for (std::size_t step = 0;; ++step) {
+    for (std::size_t step = 0; step < rounds + 2; ++step) {
       devices_.on(devices_.everyone(), [&](device& d) { take_step(d, plan, fold, step); });
-      if (step > rounds) break;
-      barrier_.close(root);
-      for (std::size_t row = 1; row < f.sources.size() && step >= 1; ++row)
-        slot(f.sources[row].device, step - 1).uses = barrier_.points();
-      if (step >= 3) slot(root, step - 3).uses = barrier_.points();
+      close_barriers(plan);
+      for (std::size_t row = 1; row < f.sources.size() && step >= 1 && step <= rounds; ++row)
+        slot(f.sources[row].device, step - 1).uses = combined_.points();
+      if (step >= 2) slot(root, step - 2).uses = fetched_;
     }
-    for (std::size_t round = rounds - std::min<std::size_t>(rounds, 2); round < rounds; ++round)
-      slot(root, round).uses = fetched_;
     links_.pinned_slot_bytes +=
         (f.sources.size() + f.targets.size() - 2) * f.count * f.element_bytes;
   }
@@ -43,12 +41,30 @@ public:
 private:
   device_set& devices_;
   link_table& links_;
-  barrier barrier_;
+  barrier posted_, combined_;
   std::vector<std::array<host_link::slot*, host_link::ring_size>> slots_; // By device and round.
   std::vector<event> fetched_;
 
   host_link::slot& slot(std::size_t device, std::size_t round) {
     return *slots_[device][round % host_link::ring_size];
+  }
+
+  static stream& posting(device& d, const slicing& plan) {
+    return plan.rounds() > 1 ? d.out : d.main;
+  }
+  static stream& combining(device& d, const slicing& plan) {
+    return plan.rounds() > 1 ? d.in : d.main;
+  }
+
+  /// Two sources merge one barrier each, in the stream that has to wait for it anyway.
+  void close_barriers(const slicing& plan) {
+    const std::array hubs{plan.f.sources[0].device, plan.f.sources[1].device};
+    const bool merges_posts = posted_.close(), merges_results = combined_.close();
+    if (!merges_posts && !merges_results) return;
+    devices_.on(hubs, [&](device& d) {
+      if (d.index == hubs[0] && merges_posts) posted_.merge(combining(d, plan));
+      if (d.index == hubs[1] && merges_results) combined_.merge(d.main);
+    });
   }
 
   /// Calls `copy(first, bytes)` for a round's bytes, less the device's own slice if leaving that
@@ -69,7 +85,7 @@ private:
     const std::size_t rounds = plan.rounds(), row = row_of(f, d.index);
     const bool is_source = row < f.sources.size(), overlaps = rounds > 1;
     std::byte* const target = target_on(f, d.index);
-    stream &out = overlaps ? d.out : d.main, &in = overlaps ? d.in : d.main;
+    stream &out = posting(d, plan), &in = combining(d, plan);
     if (step == 0) fetched_[d.index] = {};
     if (!is_source && target == nullptr) return;
     if (step == 0 && overlaps) {
@@ -78,29 +94,27 @@ private:
       in.wait_for(start);
     }
 
-    const bool folds = step >= 1 && step <= rounds && plan.slice(step - 1, d.index).bytes() > 0;
-    const bool fetches = step >= 2 && target != nullptr;
-    if (folds || fetches) in.wait_for(barrier_.points());
-    if (folds) fold(d, in, rows_for(d, plan, step - 1));
-    if (folds || (fetches && step >= 3 && step <= rounds)) barrier_.arrive(d, in);
+    if (step >= 1 && step <= rounds && plan.slice(step - 1, d.index).bytes() > 0) {
+      in.wait_for(posted_.points());
+      fold(d, in, rows_for(d, plan, step - 1));
+      combined_.arrive(d, in);
+    }
     if (is_source && step < rounds) {
       host_link::slot& mine =
           *(slots_[d.index][step % host_link::ring_size] = &d.link.outgoing(out));
       around_own_slice(d, plan, step, [&](std::size_t at, std::size_t bytes) {
         out.copy(mine.data + at, f.sources[row].data + plan.start(step) + at, bytes);
       });
-      barrier_.arrive(d, out);
+      posted_.arrive(d, out);
     }
-    if (fetches) {
-      const std::byte* const result = slot(f.sources[0].device, step - 2).data;
-      around_own_slice(d, plan, step - 2, [&](std::size_t at, std::size_t bytes) {
-        d.link.sampler.upload(target + plan.start(step - 2) + at, result + at, bytes, in);
-      });
-    }
-
-    if (step <= rounds) return;
-    if (fetches || overlaps) d.main.wait_for(fetched_[d.index] = in.record());
-    if (overlaps && !fetches) d.main.wait_for(out.record());
+    if (step < 2) return;
+    d.main.wait_for(combined_.points()); // They follow every post too, so all streams are joined.
+    if (target == nullptr) return;
+    const std::byte* const result = slot(f.sources[0].device, step - 2).data;
+    around_own_slice(d, plan, step - 2, [&](std::size_t at, std::size_t bytes) {
+      d.link.sampler.upload(target + plan.start(step - 2) + at, result + at, bytes, d.main);
+    });
+    fetched_[d.index] = d.main.record();
   }
 
   fold_rows rows_for(const device& d, const slicing& plan, std::size_t round) {

@@ -12,29 +12,41 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Returns whether uploads to both GPUs at once take much longer than to each alone.
+/// Returns the seconds that a few uploads take on the slowest of some GPUs, which all run at once.
+YOKE_ON_DEMAND
+double upload_seconds(std::initializer_list<device*> gpus, std::size_t bytes) {
+  constexpr int copies = 4;
+  std::vector<const std::byte*> sources;
+  for (device* d : gpus) {
+    sources.push_back(d->link.outgoing(d->main).data);
+    static_cast<void>(d->mem.staging());
+    d->main.synchronize();
+  }
+  std::vector<event> starts, stops;
+  for (device* d : gpus)
+    starts.push_back(d->main.record_timed());
+  for (std::size_t i = 0; i < copies * gpus.size(); ++i) {
+    device& d = *gpus.begin()[i % gpus.size()];
+    d.main.copy(d.mem.staging(), sources[i % gpus.size()], bytes);
+  }
+  for (device* d : gpus)
+    stops.push_back(d->main.record_timed());
+  double longest = 0;
+  for (std::size_t i = 0; i < stops.size(); ++i) {
+    stops[i].wait();
+    longest = std::max(longest, stops[i].seconds_after(starts[i]));
+  }
+  return longest;
+}
+
+/// Returns whether uploads to both GPUs at once take much longer than to each alone. The pool's own
+/// measurements cannot tell, since it makes them all at once.
 YOKE_ON_DEMAND
 bool slow_each_other(device& a, device& b) {
-  constexpr int copies = 4;
-  const std::array pair{&a, &b};
-  std::array<const std::byte*, 2> sources{};
-  for (std::size_t i = 0; i < 2; ++i) {
-    sources[i] = pair[i]->link.outgoing(pair[i]->main).data;
-    static_cast<void>(pair[i]->mem.staging());
-    pair[i]->main.synchronize();
-  }
+  const std::size_t bytes = std::min(a.probe_bytes, b.probe_bytes);
   for (int tries = 0; tries < 3; ++tries) { // A stall on the host looks the same, but only once.
-    const std::array starts{a.main.record_timed(), b.main.record_timed()};
-    for (std::size_t i = 0; i < 2 * std::size_t{copies}; ++i)
-      pair[i % 2]->main.copy(pair[i % 2]->mem.staging(), sources[i % 2], pair[i % 2]->probe_bytes);
-    const std::array stops{a.main.record_timed(), b.main.record_timed()};
-    double slowdown = 0;
-    for (std::size_t i = 0; i < 2; ++i) {
-      stops[i].wait();
-      slowdown =
-          std::max(slowdown, stops[i].seconds_after(starts[i]) / (copies * pair[i]->probe_seconds));
-    }
-    if (slowdown < 1.4) return false;
+    const double alone = std::max(upload_seconds({&a}, bytes), upload_seconds({&b}, bytes));
+    if (upload_seconds({&a, &b}, bytes) < 1.4 * alone) return false;
   }
   return true;
 }
