@@ -69,7 +69,9 @@ private:
             const std::size_t bytes = std::min(stride, length - at);
             for (std::size_t r = 0; r < row_count; ++r)
               upload(s, room + r * stride, &rows[r * length + at], bytes);
-            fold_(d, {room, row_count, stride, row_count, nullptr, room, bytes / element_bytes_});
+            fold_(d, d.main,
+                  fold_rows::evenly_spaced(room, row_count, stride, row_count, nullptr, room,
+                                           bytes / element_bytes_));
             download(s, result + at, room, bytes);
           }
         },
