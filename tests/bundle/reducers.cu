@@ -1,4 +1,5 @@
 // Every reducer that needs no NCCL, within one card and between cards.
+#include "../transfer/collectives.hpp"
 #include "support.hpp"
 
 namespace test::hardware {
@@ -7,6 +8,7 @@ namespace test::hardware {
 void check_transfers(yoke::pool_base& pool) {
   check_every_operation(pool);
   dice random(5);
+  check_buckets(pool, random);
   std::vector<std::vector<int>> copies;
   for (std::size_t d = 0; d < pool.size(); ++d)
     copies.push_back(random.values(sized(24'000'001, 5001)));
