@@ -16,6 +16,20 @@ struct not_const {
   std::vector<double> weights(std::span<const yoke::device_info>, const yoke::workload&);
 };
 
+struct observes_a_vector : yoke::equal_split {
+  void observe(std::span<const yoke::device_info>, const yoke::workload&,
+               const std::vector<yoke::timing>&);
+};
+
+struct knows_not_const : yoke::equal_split {
+  bool knows(std::span<const yoke::device_info>, const yoke::workload&);
+};
+
+struct takes_over_wrongly : yoke::auto_reducer {
+  bool take_over(yoke::collective&);
+  void abort();
+};
+
 struct on_host_only {
   int operator()(int v) const { return v; }
 };
@@ -27,6 +41,12 @@ void misuse([[maybe_unused]] yoke::pool_base& pool, [[maybe_unused]] const std::
   yoke::device_pool<not_const> wrong;
 #elif defined(WRONG_REDUCER)      // host: route_between
   yoke::device_pool<yoke::throughput_weighted, misspelt> wrong;
+#elif defined(WRONG_OBSERVE)      // host: observe would never be called
+  (void)yoke::check_policy(observes_a_vector{});
+#elif defined(WRONG_KNOWS)        // host: knows would never be called
+  yoke::device_pool<knows_not_const> wrong;
+#elif defined(WRONG_TAKE_OVER)    // host: take_over would never be called
+  yoke::device_pool<yoke::equal_split, takes_over_wrongly> wrong;
 #elif defined(NOT_CONTIGUOUS)     // host: yoke::reduce.*accepts.*contiguous host range
   (void)yoke::reduce(pool, std::list<int>{});
 #elif defined(NOT_COPYABLE_BYTES) // host: is_trivially_copyable

@@ -33,6 +33,12 @@ public:
     interface_of(*this).observe(devices, work, timings);
   }
 
+  /// Returns each device's cost in seconds, or nothing if the policy inside cannot say.
+  [[nodiscard]] std::vector<cost> estimates(std::span<const device_info> devices,
+                                            const workload& work) const {
+    return interface_of(*this).estimates(devices, work);
+  }
+
   /// Returns the policy's own answer, or true if it has no `knows`.
   [[nodiscard]] bool knows(std::span<const device_info> devices, const workload& work) const {
     return interface_of(*this).knows(devices, work);

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/cut_solver.hpp>
 #include <yoke/detail/plan/search.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/policy.hpp>
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -13,10 +15,11 @@
 
 namespace yoke::detail {
 
-/// Throws invalid_argument if the grain is 0 or there are more than 2^63 items.
+/// Throws invalid_argument if a member is out of its range.
 void validate(const workload& work);
 
-/// Returns the number of items that fit on a device at one time, ignoring the grain.
+/// Returns the number of items that fit on a device at one time, ignoring the grain. If they differ
+/// in size, it counts each as the largest.
 std::size_t single_items_that_fit(const device_info& device, const workload& work);
 
 /// Returns the number of whole grains that fit on a device at one time.
@@ -36,9 +39,18 @@ inline std::size_t items_that_fit(const device_info& device, const workload& wor
   return std::min(saturating_product(grains, work.grain), item_limit);
 }
 
-inline std::size_t bytes_needed(const workload& work, std::size_t items) {
-  return saturating_sum(work.fixed_bytes, saturating_product(items, work.bytes_per_item));
+/// Returns the memory that items [first, last) need as one piece.
+inline std::size_t bytes_needed(const workload& work, std::size_t first, std::size_t last) {
+  const double own =
+      work.bytes_prefix.empty() ? 0 : std::ceil(work.bytes_prefix.between(first, last));
+  return saturating_sum(
+      saturating_sum(work.fixed_bytes, static_cast<std::size_t>(std::min(own, 0x1p63))),
+      saturating_product(last - first, work.bytes_per_item));
 }
+
+/// Returns the end of the longest piece that starts at `first`, ends by `last` and fits in `bytes`.
+std::size_t end_that_fits(const workload& work, std::size_t first, std::size_t last,
+                          std::size_t bytes);
 
 std::vector<std::size_t> available_memory(device_span devices);
 
@@ -55,9 +67,10 @@ inline bool has_any_memory(device_span devices) {
 namespace yoke {
 
 /// Returns the largest number of items like those of `work` that fit on the devices in one pass, up
-/// to 2^63. It is a whole number of grains, unless not even one grain fits.
+/// to 2^63. It is a whole number of grains, unless not even one grain fits. With a `bytes_prefix`,
+/// it is how many of the workload's own items fit, from the first.
 ///
-/// Throws invalid_argument if the grain is 0 or `work.items` is over 2^63.
+/// Throws invalid_argument for a bad workload.
 [[nodiscard]] std::size_t max_items(std::span<const device_info> devices, const workload& work);
 
 } // namespace yoke
@@ -71,17 +84,33 @@ YOKE_INLINE void validate(const workload& work) {
   if (work.items > item_limit)
     throw invalid_argument(text({"workload::items is ", work.items,
                                  ", past the limit of 2^63. Was a negative number converted?"}));
+  if (!is_within(work.min_gain, 0, 1))
+    throw invalid_argument(
+        text({"workload::min_gain is ", work.min_gain, ". It is a fraction, such as 0.05."}));
+  totals_access::validate(work.cost_prefix, work.items, "workload::cost_prefix");
+  totals_access::validate(work.bytes_prefix, work.items, "workload::bytes_prefix");
+}
+
+YOKE_INLINE std::size_t end_that_fits(const workload& work, std::size_t first, std::size_t last,
+                                      std::size_t bytes) {
+  const auto end = [&](std::size_t grains) {
+    return first + std::min(saturating_product(grains, work.grain), last - first);
+  };
+  return end(last_where(0, ceil_div(last - first, work.grain), [&](std::size_t grains) {
+    return bytes_needed(work, first, end(grains)) <= bytes;
+  }));
 }
 
 YOKE_INLINE std::size_t single_items_that_fit(const device_info& device, const workload& work) {
   if (device.available_memory < work.fixed_bytes) return 0;
-  if (work.bytes_per_item == 0) return item_limit;
-  return (device.available_memory - work.fixed_bytes) / work.bytes_per_item;
+  const double largest = std::min(std::ceil(totals_access::largest(work.bytes_prefix)), 0x1p63);
+  const std::size_t each = saturating_sum(work.bytes_per_item, static_cast<std::size_t>(largest));
+  return each == 0 ? item_limit : (device.available_memory - work.fixed_bytes) / each;
 }
 
 YOKE_INLINE std::size_t grains_that_fit(const device_info& device, const workload& work) {
   const std::size_t items = single_items_that_fit(device, work);
-  return work.bytes_per_item == 0 ? ceil_div(items, work.grain) : items / work.grain;
+  return items == item_limit ? ceil_div(items, work.grain) : items / work.grain;
 }
 
 YOKE_INLINE std::vector<std::size_t> available_memory(device_span devices) {
@@ -103,15 +132,23 @@ YOKE_INLINE void throw_shortfall(device_span devices, const workload& work,
   }
   const std::string fixed =
       work.fixed_bytes == 0 ? "" : " and " + bytes_text(work.fixed_bytes) + " a device";
+  const bool can_pass = work.bytes_prefix.empty() || any_where(devices, [&](const device_info& d) {
+                          return items_that_fit(d, work) > 0;
+                        });
   const std::string remedy =
       most == 0 ? "Free some memory, or make the items, the grain or fixed_bytes smaller."
-                : text({"Use at most ", most, " items, or set workload::multi_pass."});
+                : text({"Use at most ", most, " items",
+                        can_pass ? ", or set workload::multi_pass." : "."});
+  const std::size_t needed = bytes_needed(work, 0, work.items);
+  const std::string size = work.bytes_prefix.empty()
+                               ? bytes_text(work.bytes_per_item)
+                               : bytes_text(needed - work.fixed_bytes) + " in all";
   throw capacity_error(
-      text({work.items, " items of ", bytes_text(work.bytes_per_item), fixed, " do not fit: ", list,
+      text({work.items, " items of ", size, fixed, " do not fit: ", list,
             devices.size() > most_listed ? ", ..." : "", ". That is ", work.items - most,
-            " too few (", bytes_text(saturating_product(work.items - most, work.bytes_per_item)),
+            " too few (", bytes_text(bytes_needed(work, most, work.items) - work.fixed_bytes),
             "). ", remedy}),
-      bytes_needed(work, work.items), available_memory(devices));
+      needed, available_memory(devices));
 }
 
 } // namespace yoke::detail
@@ -120,6 +157,12 @@ namespace yoke {
 
 YOKE_INLINE std::size_t max_items(std::span<const device_info> devices, const workload& work) {
   detail::validate(work);
+  if (!work.bytes_prefix.empty()) {
+    std::size_t end = 0;
+    for (const device_info& device : devices)
+      end = detail::end_that_fits(work, end, work.items, device.available_memory);
+    return end;
+  }
   std::size_t grains = 0, on_one_device = 0;
   for (const device_info& device : devices) {
     grains = detail::saturating_sum(grains, detail::grains_that_fit(device, work));

@@ -76,7 +76,8 @@ std::string check_case(Policy& policy, device_span devices, const workload& work
       std::vector<timing> timings; // Like a pool, leave out the devices that had no items.
       for (std::size_t i = 0; i < devices.size(); ++i)
         if (const std::size_t n = p.counts()[i]; n > 0)
-          timings.push_back({i, n, 1e-5 + 1e-9 * static_cast<double>(n * (i + 1)), call > 0});
+          timings.push_back({i, n, 1e-5 + 1e-9 * static_cast<double>(n * (i + 1)), call > 0,
+                             static_cast<double>(n)});
       if (!timings.empty()) policy.observe(devices, work, std::span<const timing>(timings));
     }
   }

@@ -2,12 +2,13 @@
 
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/floating.hpp>
-#include <yoke/detail/plan/solver.hpp>
+#include <yoke/detail/plan/split.hpp>
 #include <yoke/plan/capacity.hpp>
 #include <yoke/plan/policy.hpp>
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -27,13 +28,6 @@ inline std::vector<device_cost> device_costs_of(const partition& p, device_span 
   return device_costs_of(std::vector<double>(p.counts().begin(), p.counts().end()), devices);
 }
 
-inline bool takes_pieces(const workload& work) { return work.multi_pass || work.dynamic; }
-
-/// Caps each device by its memory, and returns the partition that finishes soonest. Throws
-/// capacity_error if the work does not fit.
-partition split_over(std::vector<device_cost> device_costs, device_span devices,
-                     const workload& work);
-
 /// Checks the result of a policy's `split`.
 partition checked_split(partition p, device_span devices, const workload& work);
 
@@ -49,18 +43,36 @@ std::vector<device_cost> device_costs_of(const Policy& policy, device_span devic
   }
 }
 
+/// Returns each device's cost in seconds, or nothing if the policy cannot say.
+template <partition_policy Policy>
+std::vector<cost> estimates_of([[maybe_unused]] const Policy& policy,
+                               [[maybe_unused]] device_span devices,
+                               [[maybe_unused]] const workload& work) {
+  if constexpr (has_estimates<Policy>) {
+    return policy.estimates(devices, work);
+  } else if constexpr (has_costs<Policy>) {
+    if constexpr (has_knows<Policy>)
+      if (!policy.knows(devices, work)) return {};
+    return policy.costs(devices, work);
+  } else {
+    return {};
+  }
+}
+
 } // namespace yoke::detail
 
 namespace yoke {
 
 /// Returns the partition of `work` with which the devices finish together, within their memory. It
-/// touches no device, and its time does not depend on the number of items.
+/// touches no device, and its time does not depend on the number of items, or is logarithmic in it
+/// if they differ in cost or size.
 ///
 /// Throws invalid_argument for a bad workload or policy result, capacity_error if the work does not
 /// fit, and no_device_error if `devices` is empty.
 template <partition_policy Policy>
 [[nodiscard]] partition plan(const Policy& policy, std::span<const device_info> devices,
                              const workload& work) {
+  detail::check_optional_members<Policy>();
   detail::validate(work);
   if (devices.empty()) throw no_device_error("there are no devices to plan for.");
   if constexpr (detail::has_split<Policy>) {
@@ -68,6 +80,25 @@ template <partition_policy Policy>
   } else {
     return detail::split_over(detail::device_costs_of(policy, devices, work), devices, work);
   }
+}
+
+/// Returns the seconds that the policy expects `work` to take if it is split as `shares`. It is
+/// empty if the policy gives no costs, or has not timed such work yet.
+///
+/// Throws invalid_argument for a bad workload, or if `shares` does not suit it and the devices.
+template <partition_policy Policy>
+[[nodiscard]] std::optional<double>
+expected_seconds(const Policy& policy, std::span<const device_info> devices, const workload& work,
+                 const partition& shares) {
+  detail::validate(work);
+  detail::require_devices(shares, devices.size());
+  if (shares.total() != work.items)
+    throw invalid_argument(
+        detail::text({"the partition ", detail::partition_text(shares), " has ", shares.total(),
+                      " items, but the workload has ", work.items, "."}));
+  const std::vector<cost> costs = detail::estimates_of(policy, devices, work);
+  if (costs.empty()) return {};
+  return detail::finish_time(detail::device_costs_of(costs, devices, work.grain), work, shares);
 }
 
 } // namespace yoke
@@ -120,41 +151,6 @@ YOKE_INLINE std::vector<device_cost> device_costs_of(const std::vector<cost>& co
   return device_costs;
 }
 
-YOKE_INLINE partition split_over(std::vector<device_cost> device_costs, device_span devices,
-                                 const workload& work) {
-  const std::size_t grains = ceil_div(work.items, work.grain);
-  std::size_t room = 0;
-  const std::size_t none = device_costs.size();
-  std::size_t takes_rest = none; // A device that has room for a short last grain too.
-  for (std::size_t i = 0; i < device_costs.size(); ++i) {
-    const bool may_work = device_costs[i].cap > 0;
-    const std::size_t fit = may_work ? grains_that_fit(devices[i], work) : 0;
-    device_costs[i].cap = takes_pieces(work) && fit > 0 ? grains : std::min(fit, grains);
-    room = saturating_sum(room, device_costs[i].cap);
-    if (fit > 0) takes_rest = none; // Only the last device that has items may take it.
-    const auto end_on = [&](std::size_t d) {
-      return device_costs[d].finish<double>(device_costs[d].cap + 1);
-    };
-    if (may_work && holds_short_grain(devices[i], work) &&
-        (takes_rest == none || end_on(i) < end_on(takes_rest)))
-      takes_rest = i;
-  }
-  if (room + 1 == grains && takes_rest != none) {
-    ++device_costs[takes_rest].cap;
-  } else if (room < grains) {
-    std::vector<std::size_t> held;
-    for (const device_cost& l : device_costs)
-      held.push_back(l.cap * work.grain);
-    throw_shortfall(devices, work, held);
-  }
-
-  std::vector<std::size_t> counts = solve(device_costs, grains);
-  std::size_t left = work.items; // The last shard that has items takes the short grain.
-  for (std::size_t& count : counts)
-    left -= count = std::min(saturating_product(count, work.grain), left);
-  return partition(std::move(counts));
-}
-
 YOKE_INLINE partition checked_split(partition p, device_span devices, const workload& work) {
   require_one_each("counts", p.counts().size(), devices);
   if (p.total() != work.items)
@@ -165,12 +161,13 @@ YOKE_INLINE partition checked_split(partition p, device_span devices, const work
     if (end % work.grain != 0 && end != work.items)
       throw invalid_argument(text({"the policy's split ", partition_text(p), " cuts at item ", end,
                                    ", which is no multiple of the grain, ", work.grain, "."}));
-    const std::size_t fit = single_items_that_fit(devices[i], work);
-    if (count > fit && !(takes_pieces(work) && fit >= work.grain))
+    if (count > 0 && !share_fits(devices[i], work, end - count, end))
       throw capacity_error(
           text({"the policy's split gives ", count, " items to ", device_text(i, devices[i]),
-                ", which holds ", fit, ". Give it fewer, or set workload::multi_pass."}),
-          bytes_needed(work, count), available_memory(devices));
+                ", which holds ",
+                end_that_fits(work, end - count, end, devices[i].available_memory) - (end - count),
+                ". Give it fewer, or set workload::multi_pass."}),
+          bytes_needed(work, end - count, end), available_memory(devices));
   }
   return p;
 }

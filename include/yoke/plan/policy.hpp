@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/detail/plan/members.hpp>
 #include <yoke/plan/device_info.hpp>
 #include <yoke/plan/partition.hpp>
 #include <yoke/plan/workload.hpp>
@@ -12,7 +13,7 @@
 namespace yoke {
 
 /// A device takes `fixed + n * per_item` seconds for n > 0 items. A device with an infinite cost
-/// gets no work.
+/// gets no work. For a workload with a `cost_prefix`, n is the items' cost.
 struct cost {
   double fixed = 0, per_item = 0;
 };
@@ -22,6 +23,10 @@ struct timing {
   std::size_t device = 0, items = 0;
   double seconds = 0;
   bool warm = true; ///< False if it may have loaded a module or allocated, and so is too long.
+  /// The items' cost, which is their number unless there is a `cost_prefix`. A pool always sets it.
+  /// If it is negative, the timings are of consecutive shares, in order.
+  double cost = -1;
+  std::size_t calls = 1; ///< The calls that it stands for, if only a sample of them is timed.
 };
 
 } // namespace yoke
@@ -45,6 +50,16 @@ concept has_split = requires(const P& policy, device_span devices, const workloa
   { policy.split(devices, work) } -> std::convertible_to<partition>;
 };
 
+template <class P>
+concept has_knows = requires(const P& policy, device_span devices, const workload& work) {
+  { policy.knows(devices, work) } -> std::convertible_to<bool>;
+};
+
+template <class P>
+concept has_estimates = requires(const P& policy, device_span devices, const workload& work) {
+  { policy.estimates(devices, work) } -> std::convertible_to<std::vector<cost>>;
+};
+
 } // namespace yoke::detail
 
 namespace yoke {
@@ -62,3 +77,18 @@ concept learning_policy =
              std::span<const timing> timings) { policy.observe(devices, work, timings); };
 
 } // namespace yoke
+
+namespace yoke::detail {
+
+template <class P>
+constexpr void check_optional_members() {
+  static_assert(learning_policy<P> || !names_observe<P>,
+                "yoke: this policy's observe would never be called. It must be public, and take "
+                "(std::span<const device_info>, const workload&, std::span<const timing>).");
+  static_assert(
+      has_knows<P> || !names_knows<P>,
+      "yoke: this policy's knows would never be called. It must be public and const, take "
+      "(std::span<const device_info>, const workload&) and return bool.");
+}
+
+} // namespace yoke::detail

@@ -4,11 +4,13 @@
 #include <yoke/detail/plan/floating.hpp>
 #include <yoke/detail/plan/search.hpp>
 #include <yoke/detail/plan/speed_curve.hpp>
+#include <yoke/plan/capacity.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/policy.hpp>
 
 #include <algorithm>
 #include <cmath>
+#include <iosfwd>
 #include <map>
 #include <optional>
 #include <span>
@@ -29,6 +31,11 @@ public:
   [[nodiscard]] std::vector<cost> costs(std::span<const device_info> devices,
                                         const workload& work) const;
 
+  /// Returns the costs that it believes in, or nothing until such work has been timed. `costs`
+  /// differs from these now and then, so that a device which is left out is timed again.
+  [[nodiscard]] std::vector<cost> estimates(std::span<const device_info> devices,
+                                            const workload& work) const;
+
   /// Learns from the timings of one call. Throws invalid_argument, and learns nothing, if one names
   /// no device or has a time that is negative or not finite.
   void observe(std::span<const device_info> devices, const workload& work,
@@ -46,8 +53,12 @@ public:
   /// missing, damaged, from a newer yoke or over 64 MiB.
   [[nodiscard]] static throughput_weighted load(const std::string& file);
 
+  /// These two do the same with a stream. `load` reads to its end.
+  void save(std::ostream& out) const;
+  [[nodiscard]] static throughput_weighted load(std::istream& in);
+
 private:
-  static constexpr std::size_t most_names = 1024, retry_period = 32;
+  static constexpr std::size_t most_names = 1024;
 
   detail::speed_table table_;
   std::uint64_t uses_ = 0;
@@ -55,12 +66,9 @@ private:
   [[nodiscard]] std::vector<const detail::speed_curve*> curves_of(detail::device_span devices,
                                                                   const workload& work) const;
 
-  /// Adds to every device but the best the time that the host needs to wake it and wait for it. Now
-  /// and then a device that was left out is priced as if it started at once, so that it is timed
-  /// again.
-  static void price_joining(std::vector<cost>& costs, detail::device_span devices,
-                            const std::vector<const detail::speed_curve*>& curves,
-                            std::size_t items);
+  /// Prices the devices that are due for a retry so that they get a little work.
+  void price_retries(std::vector<cost>& costs, detail::device_span devices,
+                     const workload& work) const;
 };
 
 } // namespace yoke
@@ -112,7 +120,20 @@ namespace yoke {
 
 YOKE_INLINE std::vector<cost> throughput_weighted::costs(std::span<const device_info> devices,
                                                          const workload& work) const {
-  const int size = detail::size_class(work.items);
+  std::vector<cost> costs = estimates(devices, work);
+  if (costs.empty()) {
+    for (const double speed : detail::prior_speeds(devices, work))
+      costs.push_back({0, 1 / speed});
+  } else {
+    price_retries(costs, devices, work);
+  }
+  return costs;
+}
+
+YOKE_INLINE std::vector<cost> throughput_weighted::estimates(std::span<const device_info> devices,
+                                                             const workload& work) const {
+  detail::validate(work);
+  const int size = detail::size_class(work);
   const std::vector<double> prior = detail::prior_speeds(devices, work);
   const std::vector<const detail::speed_curve*> curves = curves_of(devices, work);
   std::vector<cost> costs(devices.size(), {0, -1});
@@ -124,33 +145,51 @@ YOKE_INLINE std::vector<cost> throughput_weighted::costs(std::span<const device_
     timed_speed += 1 / line->per_item;
     timed_prior += prior[i];
   }
-  const bool timed = timed_prior > 0;
+  if (timed_prior == 0) return {};
   for (std::size_t i = 0; i < devices.size(); ++i)
     if (costs[i].per_item < 0)
-      costs[i] = timed ? cost{devices[i].latency, timed_prior / timed_speed / prior[i]}
-                       : cost{0, 1 / prior[i]};
-  if (timed) price_joining(costs, devices, curves, work.items);
+      costs[i] = {devices[i].latency, timed_prior / timed_speed / prior[i]};
+
+  // Every device but the best adds the time that the host needs to wake it and wait for it.
+  const double total = detail::cost_of(work, 0, work.items);
+  const cost& best = *std::min_element(costs.begin(), costs.end(), [&](cost a, cost b) {
+    return a.fixed + a.per_item * total < b.fixed + b.per_item * total;
+  });
+  for (std::size_t i = 0; i < costs.size(); ++i)
+    if (&costs[i] != &best) costs[i].fixed += devices[i].latency;
   return costs;
 }
 
 YOKE_INLINE void throughput_weighted::observe(std::span<const device_info> devices,
                                               const workload& work,
                                               std::span<const timing> timings) {
+  detail::validate(work);
   for (const timing& t : timings)
-    if (t.device >= devices.size() || !detail::is_finite(t.seconds) || t.seconds < 0)
+    if (t.device >= devices.size() || !detail::is_finite(t.seconds) || t.seconds < 0 ||
+        !detail::is_finite(t.cost))
       throw invalid_argument(detail::text({"a timing of ", t.seconds, " s for device ", t.device,
                                            " of ", devices.size(), " cannot be used."}));
   if (work.items == 0) return;
   detail::work_speeds& speeds = table_[work.name];
   speeds.last_use = ++uses_;
-  const int size = detail::size_class(work.items);
+  const int size = detail::size_class(work);
   const std::vector<std::string> keys = detail::speed_keys(devices);
-  for (const std::string& key : keys)
-    ++speeds.devices[key].points[size].idle;
+  std::vector<bool> is_idle(devices.size(), true);
+  std::size_t first = 0, calls = 1;
   for (timing t : timings) {
+    const std::size_t last = std::min(first + t.items, work.items);
+    if (t.cost < 0)
+      t.cost = work.cost_prefix.empty() ? static_cast<double>(t.items)
+                                        : detail::cost_of(work, first, last);
+    first = last;
+    calls = std::max(calls, t.calls);
+    if (t.items == 0 || t.cost == 0) continue;
     t.seconds = std::max(t.seconds, 1e-9);
-    if (t.items > 0) speeds.devices[keys[t.device]].add(size, t, devices[t.device].latency);
+    speeds.devices[keys[t.device]].add(size, t, devices[t.device].latency);
+    is_idle[t.device] = false;
   }
+  for (std::size_t i = 0; i < keys.size(); ++i)
+    if (is_idle[i]) speeds.devices[keys[i]].points[size].idle += calls;
   if (table_.size() <= most_names) return;
   const auto is_older = [](auto& a, auto& b) { return a.second.last_use < b.second.last_use; };
   table_.erase(std::min_element(table_.begin(), table_.end(), is_older));
@@ -158,7 +197,8 @@ YOKE_INLINE void throughput_weighted::observe(std::span<const device_info> devic
 
 YOKE_INLINE bool throughput_weighted::knows(std::span<const device_info> devices,
                                             const workload& work) const {
-  const int size = detail::size_class(work.items);
+  detail::validate(work);
+  const int size = detail::size_class(work);
   const auto curves = curves_of(devices, work);
   const auto is_near = [&](const detail::speed_curve* curve) {
     const std::optional<int> timed = curve->nearest(size);
@@ -178,6 +218,17 @@ YOKE_INLINE throughput_weighted throughput_weighted::load(const std::string& fil
   return loaded;
 }
 
+YOKE_INLINE void throughput_weighted::save(std::ostream& out) const {
+  if (!(out << detail::format_speeds(table_)).flush())
+    throw invalid_argument("the speeds could not be written. Check that their stream is open.");
+}
+
+YOKE_INLINE throughput_weighted throughput_weighted::load(std::istream& in) {
+  throughput_weighted loaded;
+  loaded.table_ = detail::read_speeds(in, "the stream");
+  return loaded;
+}
+
 YOKE_INLINE std::vector<const detail::speed_curve*>
 throughput_weighted::curves_of(detail::device_span devices, const workload& work) const {
   std::vector<const detail::speed_curve*> curves(devices.size());
@@ -191,24 +242,42 @@ throughput_weighted::curves_of(detail::device_span devices, const workload& work
   return curves;
 }
 
-YOKE_INLINE void
-throughput_weighted::price_joining(std::vector<cost>& costs, detail::device_span devices,
-                                   const std::vector<const detail::speed_curve*>& curves,
-                                   std::size_t items) {
-  const auto alone = [&](cost c) { return c.fixed + c.per_item * static_cast<double>(items); };
-  const cost& best = *std::min_element(costs.begin(), costs.end(),
-                                       [&](cost a, cost b) { return alone(a) < alone(b); });
-  for (std::size_t i = 0; i < costs.size(); ++i) {
-    if (&costs[i] == &best) continue;
-    costs[i].fixed += devices[i].latency;
-    if (!curves[i]) continue;
-    const auto point = curves[i]->points.find(detail::size_class(items));
-    if (point == curves[i]->points.end()) continue;
-    const detail::speed_point& last = point->second;
-    const bool is_untried = last.items == 0 && last.idle == 2;
-    const bool was_only_loading = last.samples == 1 && !last.warm && last.idle > 0;
-    if (is_untried || was_only_loading || last.idle % retry_period == retry_period - 1)
-      costs[i] = {best.fixed, std::min(costs[i].per_item, (alone(best) - best.fixed) / 2)};
+YOKE_INLINE void throughput_weighted::price_retries(std::vector<cost>& costs,
+                                                    detail::device_span devices,
+                                                    const workload& work) const {
+  const std::vector<const detail::speed_curve*> curves = curves_of(devices, work);
+  const std::vector<double> prior = detail::prior_speeds(devices, work);
+  const double total = detail::cost_of(work, 0, work.items);
+  std::vector<const detail::speed_point*> points(devices.size());
+  double speed = 0, prior_speed = 0, head_start = 0, idle_devices = 0;
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    if (curves[i] != nullptr && curves[i]->points.contains(detail::size_class(work)))
+      points[i] = &curves[i]->points.at(detail::size_class(work));
+    if (points[i] != nullptr && points[i]->idle > 0) {
+      ++idle_devices;
+      continue;
+    }
+    speed += 1 / costs[i].per_item;
+    prior_speed += prior[i];
+    head_start += costs[i].fixed / costs[i].per_item;
+  }
+  if (speed == 0 || total == 0) return;
+
+  const double seconds = (total + head_start) / speed, fixed = head_start / speed;
+  const double largest =
+      work.cost_prefix.empty() ? 1 : detail::totals_access::largest(work.cost_prefix);
+  const double grains = std::max(total / largest / static_cast<double>(work.grain), 1.0);
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    if (points[i] == nullptr) continue;
+    const double taken = points[i]->last_seconds() + devices[i].latency;
+    const bool is_due =
+        points[i]->idle > 0 && points[i]->is_due((taken / seconds - 1) * idle_devices);
+    // A partition that stays put would neither take on a small share nor let one grow.
+    if (work.min_gain > 0 && (is_due || (points[i]->idle == 0 && taken < seconds / 16))) {
+      costs[i] = {fixed, std::min(costs[i].per_item, prior_speed / prior[i] / speed)};
+    } else if (is_due) {
+      costs[i] = {fixed, std::min(costs[i].per_item, grains / speed / 2)};
+    }
   }
 }
 

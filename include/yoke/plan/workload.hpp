@@ -1,5 +1,8 @@
 #pragma once
 
+#include <yoke/plan/partition.hpp>
+#include <yoke/plan/running_totals.hpp>
+
 #include <cstddef>
 #include <string>
 
@@ -15,6 +18,43 @@ struct workload {
   bool dynamic = false;  ///< Pieces go to whichever device is free. Use it if items differ in cost.
   std::string name{};    ///< Work with one name shares one cost model.
   bool streamed = false; ///< A hint that the host link limits it, used until it is timed.
+
+  /// The items' costs, in any unit, if they differ. A policy's costs are then for one such unit.
+  running_totals cost_prefix{};
+  /// The device memory that the items need, if it differs. It adds to `bytes_per_item`.
+  running_totals bytes_prefix{};
+
+  /// Every device that the policy uses at all gets this many items, if there are enough and they
+  /// fit.
+  std::size_t min_share = 0;
+  /// `previous` is kept unless a new partition would save this fraction of its time, from 0 to 1.
+  double min_gain = 0;
+  /// The partition that `min_gain` protects. If it is empty, a pool uses that of the work's last
+  /// call.
+  partition previous{};
 };
 
 } // namespace yoke
+
+namespace yoke::detail {
+
+inline bool is_weighted(const workload& work) {
+  return !work.cost_prefix.empty() || !work.bytes_prefix.empty();
+}
+
+/// Returns the cost of items [first, last), in the units that a policy prices.
+inline double cost_of(const workload& work, std::size_t first, std::size_t last) {
+  return work.cost_prefix.empty() ? static_cast<double>(last - first)
+                                  : work.cost_prefix.between(first, last);
+}
+
+/// Returns `count` of the items, from `first`, as a workload of their own.
+inline workload part_of(workload work, std::size_t first, std::size_t count) {
+  work.items = count;
+  work.previous = {};
+  for (running_totals* totals : {&work.cost_prefix, &work.bytes_prefix})
+    *totals = totals_access::slice(std::move(*totals), first, count);
+  return work;
+}
+
+} // namespace yoke::detail

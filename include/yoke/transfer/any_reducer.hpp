@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/detail/plan/members.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/transfer/reducer.hpp>
 
@@ -43,6 +44,10 @@ private:
 
   template <class Reducer>
   struct model final : base {
+    static_assert(collective_reducer<Reducer> || !detail::names_take_over<Reducer>,
+                  "yoke: this reducer's take_over would never be called. It needs public members "
+                  "bool take_over(const collective&) and void abort().");
+
     Reducer value;
 
     explicit model(Reducer given) : value(std::move(given)) {}

@@ -10,24 +10,24 @@ class function_ref;
 
 /// Refers to a callable object without owning it, so use it only as a parameter. Unlike
 /// std::function it never allocates, and it takes little time to compile.
-template <class... Args>
-class function_ref<void(Args...)> {
+template <class R, class... Args>
+class function_ref<R(Args...)> {
 public:
   function_ref() = default;
 
   template <class F>
     requires(!std::is_same_v<F, function_ref>)
   function_ref(const F& f) noexcept
-      : object_(std::addressof(f)),
-        call_([](const void* object, Args... args) { (*static_cast<const F*>(object))(args...); }) {
-  }
+      : object_(std::addressof(f)), call_([](const void* object, Args... args) {
+          return static_cast<R>((*static_cast<const F*>(object))(args...));
+        }) {}
 
-  void operator()(Args... args) const { call_(object_, args...); }
+  R operator()(Args... args) const { return call_(object_, args...); }
   explicit operator bool() const noexcept { return call_ != nullptr; }
 
 private:
   const void* object_ = nullptr;
-  void (*call_)(const void*, Args...) = nullptr;
+  R (*call_)(const void*, Args...) = nullptr;
 };
 
 } // namespace yoke::detail

@@ -29,6 +29,8 @@ public:
   [[nodiscard]] virtual partition plan(device_span devices, const workload& work) const = 0;
   [[nodiscard]] virtual std::vector<device_cost> device_costs(device_span devices,
                                                               const workload& work) const = 0;
+  [[nodiscard]] virtual std::vector<cost> estimates(device_span devices,
+                                                    const workload& work) const = 0;
   [[nodiscard]] virtual bool knows(device_span devices, const workload& work) const = 0;
   virtual void observe(device_span devices, const workload& work,
                        std::span<const timing> timings) = 0;
@@ -52,11 +54,14 @@ public:
                                                       const workload& work) const override {
     return device_costs_of(value, devices, work);
   }
+  [[nodiscard]] std::vector<cost> estimates(device_span devices,
+                                            const workload& work) const override {
+    return estimates_of(value, devices, work);
+  }
+
   [[nodiscard]] bool knows([[maybe_unused]] device_span devices,
                            [[maybe_unused]] const workload& work) const override {
-    if constexpr (requires {
-                    { value.knows(devices, work) } -> std::convertible_to<bool>;
-                  }) {
+    if constexpr (has_knows<Policy>) {
       return value.knows(devices, work);
     } else {
       return true;

@@ -57,8 +57,11 @@ inline std::string format_speeds(const speed_table& table) {
     for (const auto& [device, curve] : work.devices)
       for (const auto& [size, point] : curve.points) {
         if (point.items == 0) continue;
-        out += text({escape_word(name), " ", escape_word(device), " ", size, " ", point.items, " ",
-                     point.seconds, " ", point.fixed, "\n"});
+        const cost line = point.line(0); // A share may have cost less than the 1 that a row needs.
+        const double seconds =
+            point.items < 1 ? std::min(line.fixed + line.per_item, 1e12) : point.seconds;
+        out += text({escape_word(name), " ", escape_word(device), " ", size, " ",
+                     std::max(point.items, 1.0), " ", seconds, " ", point.fixed, "\n"});
         ++rows;
       }
   return out + text({"end ", rows, "\n"});
@@ -108,6 +111,22 @@ inline speed_table parse_speeds(std::string_view content, std::string_view sourc
   return table;
 }
 
+inline speed_table read_speeds(std::istream& in, std::string_view source) {
+  if (!in)
+    throw invalid_argument(
+        text({"cannot read ", source, ". Check that it is open, and its permissions."}));
+  const std::string content = [&] {
+    std::string all;
+    for (std::istreambuf_iterator<char> next(in), end;
+         next != end && all.size() <= largest_speed_file; ++next)
+      all += *next;
+    return all;
+  }();
+  if (content.size() > largest_speed_file)
+    throw invalid_argument(text({source, " is over 64 MiB, the limit for a file of speeds."}));
+  return parse_speeds(content, source);
+}
+
 inline speed_table read_speeds(const std::filesystem::path& path) {
   std::error_code problem;
   const std::uintmax_t size = std::filesystem::file_size(path, problem);
@@ -115,10 +134,8 @@ inline speed_table read_speeds(const std::filesystem::path& path) {
     throw invalid_argument(text({"cannot read ", path.string(), ": ", problem.message(), "."}));
   if (size > largest_speed_file)
     throw invalid_argument(path.string() + " is over 64 MiB, the limit for a file of speeds.");
-  std::string content(size, '\0');
-  if (!std::ifstream(path, std::ios::binary).read(content.data(), std::ssize(content)))
-    throw invalid_argument("cannot read " + path.string() + ". Check its permissions.");
-  return parse_speeds(content, path.string());
+  std::ifstream in(path, std::ios::binary);
+  return read_speeds(in, path.string());
 }
 
 /// Writes beside the file and renames, so that a reader sees the old content or the new.

@@ -1,0 +1,159 @@
+// Finds the best partition of rows whose costs are not known, from the times of those tried.
+#pragma once
+
+#include <yoke/detail/plan/cut_solver.hpp>
+#include <yoke/detail/plan/row_costs.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <span>
+#include <vector>
+
+namespace yoke::detail {
+
+/// Decides where rows go next, and remembers what came of it. A move that measures worse is taken
+/// back, and what it showed goes into the next.
+class partition_search {
+public:
+  struct situation {
+    observation now;
+    std::size_t calls = 0;    ///< Of the work, since the last situation.
+    bool is_confirmed = true; ///< Whether `now` rests on more than one timing.
+    double least_gain = 0;    ///< A fraction of the time.
+    std::span<const double> fixed;
+    expected_time expected;
+    function_ref<bool(std::size_t device, std::size_t first, std::size_t last)> fits;
+    function_ref<double(const partition&)> seconds_to_move;
+  };
+
+  /// A program that rebalances is taken to be iterating, so a move may take this many calls to pay.
+  static constexpr double horizon = 1000;
+
+  /// Whether the last step was a move whose result has not been seen.
+  [[nodiscard]] bool is_on_trial(const partition& now) const { return tried_ == now; }
+
+  /// Returns the partition to move to, which is the present one if the rows should stay.
+  partition next(const situation& s) {
+    const partition& now = s.now.rows;
+    if (!seen_.empty() && seen_.back().rows.total() != now.total()) *this = {};
+    calls_ += s.calls;
+    if (is_on_trial(now) && !seen_.empty()) {
+      const observation before = seen_.back();
+      const double loss = s.now.longest() / before.longest() - 1;
+      const bool is_worse = loss > s.least_gain;
+      if (is_worse && !s.is_confirmed) return now;
+      tried_ = {};
+      remember(s.now);
+      failures_in_a_row_ = is_worse ? failures_in_a_row_ + 1 : 0;
+      if (is_worse) {
+        ++failures_;
+        spent_ += loss * static_cast<double>(s.calls) +
+                  2 * s.seconds_to_move(before.rows) / before.longest();
+        calls_ = 0;
+        remember(before);
+        return before.rows;
+      }
+    } else if (!follow(s)) {
+      return now;
+    }
+    const double rest =
+        std::min(spent_ / budget,
+                 rests_ < early_rests ? least_rest * static_cast<double>(1 + rests_) : 1e300);
+    const bool has_rested = static_cast<double>(calls_) >= std::max(least_rest, rest);
+    if (has_rested) { // What was seen may have been a stall, or may hold no longer.
+      const double busy = std::accumulate(s.now.seconds.begin(), s.now.seconds.end(), 0.0) /
+                          static_cast<double>(s.fixed.size());
+      if (busy < 0.9 * s.now.longest()) seen_.erase(seen_.begin(), seen_.end() - 1);
+      rests_ += failures_ > 0 ? 1 : 0;
+      failures_ = calls_ = 0;
+      spent_ = 0;
+    }
+    if (failures_ == most_failures || (is_settled_ && !has_rested)) return now;
+    partition best = propose(s, has_rested);
+    is_settled_ = best == now;
+    if (is_settled_) return now;
+    return tried_ = std::move(best);
+  }
+
+private:
+  static constexpr std::size_t most_seen = 16, most_failures = 16, early_rests = 3;
+  static constexpr double least_rest = 30, budget = 0.03;
+
+  std::vector<observation>
+      seen_; // The last is of the partition that the rows had before this call.
+  partition tried_;
+  bool is_settled_ = false;
+  std::size_t failures_ = 0, failures_in_a_row_ = 0, rests_ = 0;
+  std::size_t calls_ = 0; // Since the last failure or rest.
+  double spent_ = 0;      // What failed moves have cost, in calls.
+
+  void remember(const observation& o) {
+    std::erase_if(seen_, [&](const observation& old) { return old.rows == o.rows; });
+    if (seen_.size() == most_seen) seen_.erase(seen_.begin());
+    seen_.push_back(o);
+  }
+
+  /// Starts afresh if a device's time has changed though its rows have not. Returns false if that
+  /// may be a stall.
+  bool follow(const situation& s) {
+    bool has_changed = seen_.empty() || seen_.back().rows != s.now.rows;
+    for (std::size_t d = 0; !has_changed && d < s.fixed.size(); ++d)
+      has_changed =
+          std::abs(s.now.seconds[d] - seen_.back().seconds[d]) >
+          std::max(0.1, 2 * s.least_gain) * std::max(seen_.back().seconds[d], s.now.longest() / 4);
+    if (has_changed && !seen_.empty() && !s.is_confirmed) return false;
+    if (has_changed) *this = {};
+    remember(s.now);
+    return true;
+  }
+
+  [[nodiscard]] partition propose(const situation& s, bool tries_idle) const {
+    const partition& now = s.now.rows;
+    const std::size_t devices = s.fixed.size();
+    if (*std::min_element(s.now.seconds.begin(), s.now.seconds.end()) >
+        (1 - s.least_gain) * s.now.longest())
+      return now;
+    const row_costs model(seen_, s.fixed, s.expected);
+    const auto seconds = [&](std::size_t d, std::size_t first, std::size_t last) {
+      return model.seconds(d, first, last);
+    };
+    const auto longest = [&](const partition& p) {
+      double most = 0;
+      for (std::size_t d = 0; d < devices; ++d)
+        if (p.counts()[d] > 0) most = std::max(most, seconds(d, p.offset(d), p.offset(d + 1)));
+      return most;
+    };
+
+    cut_problem problem{now.total(), 1, std::vector<std::size_t>(devices), s.fits, seconds};
+    partition best = problem.solve().value_or(now);
+    const double before = std::min(longest(now), s.now.longest()), gain = before - longest(best);
+    const double doubt = 1 + static_cast<double>(failures_in_a_row_) / 2;
+    if (gain > before * s.least_gain * doubt && gain * horizon > s.seconds_to_move(best))
+      return best;
+
+    // A small share is mostly fixed cost, and so hides how much more its device could do.
+    for (std::size_t d = 0; d < devices; ++d)
+      if (failures_ == 0 && now.counts()[d] > 0 && s.now.seconds[d] < before / 2 &&
+          best.counts()[d] >= 2 * now.counts()[d] &&
+          s.seconds_to_move(best) < before * horizon * budget)
+        return best;
+
+    // A device with no rows is never timed, so only a trial can show that it has recovered.
+    if (!tries_idle) return now;
+    std::vector<std::size_t> counts = now.counts();
+    std::size_t& largest = *std::max_element(counts.begin(), counts.end());
+    for (std::size_t d = 0; d < devices; ++d) {
+      if (counts[d] > 0) continue;
+      const std::size_t most =
+          last_where(0, largest / 8, [&](std::size_t rows) { return s.fits(d, 0, rows); });
+      counts[d] = last_where(std::min<std::size_t>(most, 1), most,
+                             [&](std::size_t rows) { return s.expected(d, 0, rows) < before / 8; });
+      largest -= counts[d];
+    }
+    partition trial(std::move(counts));
+    return s.seconds_to_move(trial) < before * horizon * budget ? trial : now;
+  }
+};
+
+} // namespace yoke::detail
