@@ -58,6 +58,31 @@ TEST_CASE_FIXTURE(site<>, "one plan covers every device of every rank") {
   CHECK_HAS(printed(report), " on rank " + std::to_string(last));
 }
 
+TEST_CASE_FIXTURE(site<>, "a rank's own work does not make the ranks disagree") {
+  const auto nothing = [](yoke::shard&) {};
+  for (int round = 0; round < 3; ++round) {
+    CHECK(cluster.run({.items = 100'000, .name = "shared"}, nothing).total() == 100'000);
+    for (int i = 0; round == 1 && world_rank() == last && i < 1100; ++i) {
+      pool.run({.items = 2, .name = std::to_string(i)}, nothing);
+      pool.wait();
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(site<yoke::equal_split>, "ranks split items by their cost") {
+  std::vector<std::size_t> totals(1001);
+  for (std::size_t i = 1; i < totals.size(); ++i)
+    totals[i] = totals[i - 1] + i;
+  yoke::workload work{.items = 1000};
+  work.cost_prefix = totals;
+  std::atomic<std::size_t> cost = 0;
+  cluster.run(work, [&](yoke::shard& s) {
+    CHECK(totals[s.end()] - totals[s.begin()] <= totals.back() / cluster.size() + 1000);
+    cost += totals[s.end()] - totals[s.begin()];
+  });
+  CHECK(world_sum(cost) == totals.back());
+}
+
 TEST_CASE_FIXTURE(site<>, "reductions give one result everywhere") {
   for (int call = 0; call < 3; ++call)
     CHECK(yoke::reduce(cluster, yoke::indices(10'000), std::size_t{5}) == 49'995'005);

@@ -103,6 +103,8 @@ private:
     for (const auto list : {&pool_report::devices, &pool_report::skipped})
       for (device_info& d : part.*list)
         (all.*list).emplace_back(std::move(d)).name += detail::text({" on rank ", rank});
+    all.peak_scratch.insert(all.peak_scratch.end(), part.peak_scratch.begin(),
+                            part.peak_scratch.end());
     for (const std::string& note : part.notes)
       all.notes.push_back(detail::text({"Rank ", rank, ": ", note}));
     using bytes = traffic_report;

@@ -4,12 +4,14 @@
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/runtime.hpp>
 #include <yoke/detail/schedule/deferred_start.hpp>
+#include <yoke/detail/schedule/memory_fit.hpp>
 #include <yoke/pool/report.hpp>
 #include <yoke/pool/ticket.hpp>
 
 #include <concepts>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -33,9 +35,28 @@ public:
   /// Describes the devices, with the memory that is available now.
   [[nodiscard]] std::vector<device_info> devices() const;
 
-  /// Returns the partition that `run` would use now. A learning policy first waits for the first
-  /// two timings of work with this name. Throws as yoke::plan does.
+  /// Returns the partition that `run` would use now for work with this name. Work with no name is
+  /// known to `run` by its body's type, which this cannot see, so it gets the policy's first guess.
+  ///
+  /// A learning policy first waits for the first two timings of the work, and for any retry of a
+  /// device that it had left out. Throws as yoke::plan does.
   [[nodiscard]] partition plan(const workload& work) const;
+
+  /// Returns the seconds that the policy expects the work to take, if it is split as `plan` says.
+  /// It is empty if the policy gives no costs, or has not timed work of this name yet.
+  [[nodiscard]] std::optional<double> expected_seconds(const workload& work) const;
+
+  /// Returns `work` with `bytes_per_item` and `fixed_bytes` fitted to the scratch memory that
+  /// `body` asks for, so that `max_items` can find the largest batch.
+  ///
+  /// It runs the body, untimed, on a few pieces that start at item 0 and take at most an eighth of
+  /// a device's memory. Throws invalid_argument if `work` has under two grains or has a
+  /// `bytes_prefix`, capacity_error if two grains do not fit, and what the body throws.
+  template <std::invocable<shard&> Body>
+  [[nodiscard]] workload measure(const workload& work, Body&& body) {
+    const auto lock = inside()->lock();
+    return detail::fit_memory(*runtime_, work, std::ref(body));
+  }
 
   /// Partitions the work as `plan` does, and calls `body(shard&)` for each piece on its device's
   /// thread, on all devices at once.

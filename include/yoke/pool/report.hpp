@@ -49,6 +49,8 @@ struct pool_report {
   /// The devices on which the work and the collectives so far should take least time, as
   /// pool_options::devices takes them. It is empty in a cluster's report.
   std::string best_devices{};
+  /// By device, the most scratch memory in bytes that one body or algorithm has used at a time.
+  std::vector<std::size_t> peak_scratch{};
 };
 
 } // namespace yoke
@@ -210,7 +212,11 @@ YOKE_INLINE std::ostream& operator<<(std::ostream& out, const pool_report& repor
   for (const work_report& work : report.work)
     out << detail::work_text(work, report.devices);
   for (std::size_t i = 0; i < report.devices.size(); ++i)
-    out << text({"device ", i, " ", detail::device_line(report.devices[i]), "\n"});
+    out << text({"device ", i, " ", detail::device_line(report.devices[i]),
+                 i < report.peak_scratch.size()
+                     ? ", peak scratch " + bytes_text(report.peak_scratch[i])
+                     : "",
+                 "\n"});
   for (const device_info& gpu : report.skipped)
     out << text({"skipped ", detail::gpu_text(gpu), ": ", gpu.problem, "\n"});
   out << detail::links_text(report.links);
@@ -243,7 +249,10 @@ YOKE_INLINE std::string to_json(const pool_report& report) {
                                              {"between_machines", b.between_machines}})},
                       {"notes", json_array(report.notes, json_string)},
                       {"advice", json_array(report.advice, json_string)},
-                      {"best_devices", json_string(report.best_devices)}});
+                      {"best_devices", json_string(report.best_devices)},
+                      {"peak_scratch", json_array(report.peak_scratch, [](std::size_t n) {
+                         return detail::text({n});
+                       })}});
 }
 
 } // namespace yoke

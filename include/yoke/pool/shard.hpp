@@ -147,19 +147,24 @@ private:
     [[nodiscard]] char* allocate(std::ptrdiff_t bytes) const {
       return reinterpret_cast<char*>(owner->take(static_cast<std::size_t>(bytes)));
     }
-    void deallocate(char* block, std::size_t /*bytes*/) const noexcept { owner->drop(block); }
+    void deallocate(char* data, std::size_t /*bytes*/) const noexcept { owner->drop(data); }
   };
 
   detail::device& device_;
   detail::placement place_;
   std::size_t slack_; // The bytes by which scratch blocks may exceed what was asked for.
-  std::pmr::vector<detail::buffer> held_;
+  struct block {
+    detail::buffer memory;
+    std::size_t asked_for;
+  };
+  std::pmr::vector<block> held_;
+  std::size_t asked_for_ = 0, most_asked_for_ = 0; // By all the blocks together.
 
   std::optional<detail::device::upload_point> previous_upload_;
 
-  std::byte* take(std::size_t bytes);
+  std::byte* take(std::size_t bytes, std::size_t last_release = SIZE_MAX);
   std::byte* upload_bytes(const std::byte* source, std::size_t bytes);
-  void drop(const void* block) noexcept;
+  void drop(const void* data) noexcept;
 };
 
 } // namespace YOKE_ABI
@@ -173,6 +178,7 @@ struct access {
     return {d, place, planned_bytes};
   }
   static device& device_of(const shard& s) { return s.device_; }
+  static std::size_t peak_scratch(const shard& s) { return s.most_asked_for_; }
   static const placement& place_of(const shard& s) { return s.place_; }
 
   /// The state behind a pool, a container or a cluster.
@@ -180,6 +186,17 @@ struct access {
   static auto& inside(T& object) {
     return object.inside();
   }
+  template <class T>
+  static constexpr bool owns_shards = requires { requires T::owns_shards; };
+  template <class T>
+  static constexpr bool has_rows = requires { requires T::has_rows; };
+
+  /// Returns an iterator over the rows of a container, from the one whose element is at `start`.
+  template <bool Writes, class T>
+  static auto rows_from(const T& rows, std::size_t device, std::byte* start) {
+    return rows.template rows_from<Writes>(device, start);
+  }
+
   template <class Pool>
   static bool has_started(const Pool& pool) {
     return pool.has_started();
@@ -208,8 +225,11 @@ YOKE_INLINE shard::shard(detail::device& d, const detail::placement& place,
   slack_ = (slack_ - std::min(slack_, planned_bytes)) / 8;
 }
 
-YOKE_INLINE std::byte* shard::take(std::size_t bytes) {
-  return held_.emplace_back(device_.mem.scratch(bytes, slack_)).get();
+YOKE_INLINE std::byte* shard::take(std::size_t bytes, std::size_t last_release) {
+  held_.push_back({device_.mem.scratch(bytes, slack_, last_release), bytes});
+  most_asked_for_ = std::max(most_asked_for_, asked_for_ += bytes);
+  device_.peak_scratch = std::max(device_.peak_scratch, asked_for_);
+  return held_.back().memory.get();
 }
 
 YOKE_INLINE std::byte* shard::upload_bytes(const std::byte* source, std::size_t bytes) {
@@ -227,16 +247,17 @@ YOKE_INLINE std::byte* shard::upload_bytes(const std::byte* source, std::size_t 
     const std::size_t releases = d.mem.releases();
     previous_upload_ = std::exchange(d.last_upload, {d.main.record(), releases});
   }
-  std::byte* const copy =
-      held_.emplace_back(d.mem.scratch(bytes, slack_, previous_upload_->releases)).get();
+  std::byte* const copy = take(bytes, previous_upload_->releases);
   d.in.wait_for(previous_upload_->reached);
   d.link.upload(copy, source, bytes, kind, d.in);
   d.main.wait_for(d.in.record());
   return copy;
 }
 
-YOKE_INLINE void shard::drop(const void* block) noexcept {
-  std::erase_if(held_, [&](const detail::buffer& b) { return b.get() == block; });
+YOKE_INLINE void shard::drop(const void* data) noexcept {
+  for (const block& b : held_)
+    asked_for_ -= b.memory.get() == data ? b.asked_for : 0;
+  std::erase_if(held_, [&](const block& b) { return b.memory.get() == data; });
 }
 
 } // namespace YOKE_ABI

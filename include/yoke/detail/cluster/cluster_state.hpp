@@ -92,11 +92,16 @@ public:
   }
 
   /// Every rank computes the partition from the same numbers, and then they check that they agree.
+  /// What a policy has learned also depends on each rank's own work, so there rank 0 decides.
   partition plan(const workload& work, const work_key& key) {
     const std::string call =
         text({"\"", key.label, "\" of ", work.items, " items (grain ", work.grain, ", ",
               work.bytes_per_item, " + ", work.fixed_bytes, " bytes",
-              work.multi_pass ? ", multi_pass" : "", work.dynamic ? ", dynamic" : "", ")"});
+              work.multi_pass ? ", multi_pass" : "", work.dynamic ? ", dynamic" : "",
+              work.cost_prefix.empty()
+                  ? ""
+                  : text({", costing ", work.cost_prefix.between(0, work.cost_prefix.size() - 1)}),
+              ")"});
     if (work.bytes_per_item > 0 || work.fixed_bytes > 0) {
       std::vector<std::size_t> memory(devices.size());
       ranks.together(call, [&] {
@@ -109,8 +114,13 @@ public:
     partition shares;
     const std::exception_ptr thrown = rank_consensus::attempt([&] {
       const auto lock = runtime_of(pool).lock();
-      shares = runtime_of(pool).policy().plan(devices, named(work, key));
+      shares = runtime_of(pool).policy().plan(devices, history.for_policy(work, key));
     });
+    if (runtime_of(pool).policy().learns) {
+      ranks.agree(call + " with a learning policy", thrown);
+      return partition(
+          unpack<std::vector<std::size_t>>(ranks.world.broadcast(pack(shares.counts()), 0)));
+    }
     const std::string counts = partition_text(shares);
     ranks.agree(call + " split " +
                     (counts.size() < 100 ? counts : text({"#", stable_hash(counts)})),
@@ -127,8 +137,8 @@ public:
     runtime& local = runtime_of(pool);
     run_result result;
     ranks.together(key.label, [&] {
-      placed_indices own{work, own_part(shares), shares.offset(first_device()), &result};
-      own.work.items = own.split.total();
+      placed_indices own{{}, own_part(shares), shares.offset(first_device()), &result};
+      own.work = part_of(work, own.first, own.split.total());
       const auto lock = local.lock();
       part(own);
       local.wait(); // A device that has failed is noticed only by waiting for it.
@@ -139,6 +149,7 @@ public:
 
     work_record& record = history.touch(key, devices.size());
     record.add_call(devices, work);
+    if (work.min_gain > 0) record.remember(shares);
     record.add_timings(work.dynamic ? split_kind::scheduled : split_kind::planned, timings);
     const auto lock = local.lock();
     if (work.items > 0) local.policy().observe(devices, named(work, key), policy_timings(timings));

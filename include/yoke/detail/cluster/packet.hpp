@@ -21,7 +21,7 @@ void visit_members(IO& io, T& x) {
   } else if constexpr (std::is_same_v<T, link_info>) {
     io(x.a, x.b, x.way, x.reason, x.bandwidth, x.bytes);
   } else if constexpr (std::is_same_v<T, pool_report>) {
-    io(x.devices, x.skipped, x.links, x.bytes, x.notes);
+    io(x.devices, x.skipped, x.links, x.bytes, x.notes, x.peak_scratch);
   } else if constexpr (std::is_trivially_copyable_v<T>) {
     io.raw(&x, sizeof x);
   } else { // A string or a vector.

@@ -39,8 +39,9 @@ public:
     event reached;
     std::size_t releases = 0;
   } last_upload;
-  std::size_t probe_bytes = 0; ///< A transfer of this size takes several latencies.
-  double probe_seconds = 0;    ///< The time that such a transfer takes from the host.
+  std::size_t peak_scratch = 0; ///< The most scratch memory that one body has asked for at a time.
+  std::size_t probe_bytes = 0;  ///< A transfer of this size takes several latencies.
+  double probe_seconds = 0;     ///< The time that such a transfer takes from the host.
 
   device(std::size_t position, const device_info& description, backend& calls, health& state,
          host_ranges& ranges, std::span<std::byte> pinned, std::size_t copy_helpers);

@@ -64,14 +64,13 @@ private:
   [[nodiscard]] double call_seconds(const work_record& record, const device_subset& members) const {
     double items = 0, rates = 0;
     for (const work_record::share& share : record.shares)
-      items += static_cast<double>(share.last.items);
+      items += share.last.cost;
     for (const std::size_t i : members) {
       const work_record::share& share = record.shares[i];
       const double start = std::min(report_.devices[i].latency, share.last.seconds / 2);
-      const double rate =
-          share.last.items == 0 || share.last.seconds <= 0
-              ? share.rate
-              : static_cast<double>(share.last.items) / (share.last.seconds - start);
+      const double rate = share.last.items == 0 || share.last.seconds <= 0
+                              ? share.rate
+                              : share.last.cost / (share.last.seconds - start);
       items += start * rate;
       rates += rate;
     }

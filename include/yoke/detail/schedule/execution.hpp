@@ -38,14 +38,14 @@ public:
     return scheduler_ ? scheduler_->is_active(device) : shares_.counts()[device] > 0;
   }
 
-  /// Runs all of the device's pieces, of at most `fit` items each.
-  void run_on(device& d, std::size_t fit) {
+  /// Runs all of the device's pieces, each within the memory that `room` has available.
+  void run_on(device& d, const device_info& room) {
     const nvtx_range range(label_);
     try {
       if (scheduler_) {
         take_scheduled_pieces(d);
       } else {
-        take_share(d, fit);
+        take_share(d, room);
       }
       if (job_.finish && counts_[d.index] > 0) {
         reselect(d);
@@ -97,13 +97,13 @@ private:
 
   void run_piece(device& d, piece p, std::size_t pass) {
     const std::size_t allocations = d.mem.allocations();
-    timed_span timed{p.size};
+    timed_span timed{p.size, p.begin};
     if (pass > 0) reselect(d);
     if (log_ != nullptr) timed.start = d.main.record_timed();
     {
       shard s = access::make_shard(
           d, {job_.first + p.begin, p.size, pass, scheduler_ ? nullptr : &shares_, job_.first},
-          bytes_needed(job_.work, p.size));
+          bytes_needed(job_.work, p.begin, p.begin + p.size));
       job_.body(s);
     }
     d.api.check_launches();
@@ -118,12 +118,19 @@ private:
   }
 
   /// Runs the device's share in as few passes as fit in its memory, all of about one size.
-  void take_share(device& d, std::size_t fit) {
-    const std::size_t grain = job_.work.grain, count = shares_.counts()[d.index];
-    const std::size_t passes = takes_pieces(job_.work) ? ceil_div(count, std::max(fit, grain)) : 1;
-    const std::size_t size = ceil_div(ceil_div(count, grain), passes) * grain;
-    for (std::size_t at = 0, pass = 0; at < count && (pass == 0 || !stopped_); at += size, ++pass) {
-      run_piece(d, {shares_.offset(d.index) + at, std::min(size, count - at)}, pass);
+  void take_share(device& d, const device_info& room) {
+    const workload& work = job_.work;
+    const std::size_t grain = work.grain, count = shares_.counts()[d.index],
+                      last = shares_.offset(d.index + 1);
+    const std::size_t passes =
+        takes_pieces(work) ? ceil_div(count, std::max(items_that_fit(room, work), grain)) : 1;
+    const std::size_t even_size = ceil_div(ceil_div(count, grain), passes) * grain;
+    for (std::size_t at = last - count, size = 0, pass = 0; at < last && (pass == 0 || !stopped_);
+         at += size, ++pass) {
+      size = passes > 1 && !work.bytes_prefix.empty()
+                 ? std::max(end_that_fits(work, at, last, room.available_memory) - at, grain)
+                 : even_size;
+      run_piece(d, {at, std::min(size, last - at)}, pass);
       if (log_ == nullptr || pass < 16) continue;
       // Reading an earlier span releases its events, which bounds those of a job of many passes.
       timed_span& old = log_->spans[d.index][pass - 16];

@@ -30,7 +30,7 @@ inline std::string reason_for(const work_record& record, const work_record::shar
   if (record.timed_calls < 2) return "a first guess, from its attributes";
   double slowest = share.rate;
   for (const work_record::share& other : record.shares)
-    if (other.last.items > 0) slowest = std::min(slowest, other.rate);
+    if (other.last.cost > 0) slowest = std::min(slowest, other.rate);
   const std::string faster =
       share.rate > 1.05 * slowest ? decimal(share.rate / slowest, 1) + "x faster, " : "";
   return text({faster, "measured over ", share.runs, " runs"});
@@ -40,16 +40,16 @@ inline work_report explain(const work_record& record, bool learns) {
   work_report work{.name = record.key.label,
                    .calls = record.calls,
                    .total_seconds = record.seconds_of_all_calls()};
-  double rates = 0;
+  double rates = 0, cost = 0;
   for (const work_record::share& share : record.shares) {
     work.shares.push_back({share.last.items, share.last.passes, share.last.seconds,
                            reason_for(record, share, learns)});
     work.items += share.last.items;
+    cost += share.last.cost;
     work.seconds = std::max(work.seconds, share.last.seconds);
     if (share.last.items > 0) rates += share.rate;
   }
-  work.efficiency =
-      work.seconds > 0 ? std::min(static_cast<double>(work.items) / rates / work.seconds, 1.0) : 1;
+  work.efficiency = work.seconds > 0 && rates > 0 ? std::min(cost / rates / work.seconds, 1.0) : 1;
   return work;
 }
 

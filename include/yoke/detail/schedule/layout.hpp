@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/search.hpp>
 #include <yoke/plan/partition.hpp>
 #include <yoke/pool/work_key.hpp>
 
@@ -19,6 +20,9 @@ struct resident_work {
   std::size_t items = 0;
   std::size_t rows = 0; ///< Its items form this many equal rows, which must stay whole.
   std::size_t calls = 0;
+  running_totals weights{}; ///< The items' costs, if it read a ragged vector or was given any.
+  std::vector<std::size_t> vectors{}; ///< The serials of those that it is known to have used.
+  std::size_t recent_calls = 0;       ///< Those since the vectors were last rebalanced.
 };
 
 /// Returns `elements` counted in rows of `width`, which must divide every count.
@@ -66,14 +70,22 @@ public:
   /// Returns the partition of the oldest live vector of `n` elements, if there is one.
   [[nodiscard]] std::optional<partition> oldest_of_length(std::size_t n);
 
+  /// Notes that the call which is being issued uses a vector. `row_offsets` are a ragged one's.
+  void note_use(std::size_t serial, const running_totals& row_offsets);
+
   /// Counts a call that ran over `p` in the history of the layouts that have that partition. If
   /// none has, it counts for those that are a whole multiple of `p`, whose vectors it could read.
-  void add_call(const work_key& key, const partition& p);
+  ///
+  /// Returns the items' costs: `given`, or else the lengths of a ragged vector's rows if it used
+  /// one.
+  running_totals add_call(const work_key& key, const partition& p, const running_totals& given);
 
 private:
   std::mutex mutex_;
   std::list<layout> layouts_;
   std::size_t next_serial_ = 0;
+  std::vector<std::size_t> used_; // These two are since the last call.
+  running_totals used_weights_;
 };
 
 } // namespace yoke::detail
@@ -145,20 +157,43 @@ YOKE_INLINE std::optional<partition> layout_set::oldest_of_length(std::size_t n)
   return found != nullptr ? std::optional(found->rows * oldest.width) : std::nullopt;
 }
 
-YOKE_INLINE void layout_set::add_call(const work_key& key, const partition& p) {
-  const auto count = [&](layout& shared) {
-    ++shared.touch(key, p.total(), p.total() / p.width()).calls;
-  };
+/// Adds a serial to a list of the most recent.
+inline void add_serial(std::vector<std::size_t>& serials, std::size_t serial) {
+  constexpr std::size_t most = 64;
+  if (contains(serials, serial)) return;
+  if (serials.size() == most) serials.erase(serials.begin());
+  serials.push_back(serial);
+}
+
+YOKE_INLINE void layout_set::note_use(std::size_t serial, const running_totals& row_offsets) {
   const std::lock_guard lock(mutex_);
+  add_serial(used_, serial);
+  if (!row_offsets.empty()) used_weights_ = row_offsets;
+}
+
+YOKE_INLINE running_totals layout_set::add_call(const work_key& key, const partition& p,
+                                                const running_totals& given) {
+  const std::lock_guard lock(mutex_);
+  running_totals weights = std::exchange(used_weights_, {});
+  if (!given.empty() || weights.size() != p.total() + 1) weights = given;
+  const auto count = [&](layout& shared) {
+    resident_work& work = shared.touch(key, p.total(), p.total() / p.width());
+    ++work.calls;
+    ++work.recent_calls;
+    work.weights = weights;
+    for (const std::size_t serial : used_)
+      add_serial(work.vectors, serial);
+  };
   bool is_counted = false;
   for (layout& shared : layouts_) {
     if (!shared.has(p)) continue;
     count(shared);
     is_counted = true;
   }
-  if (is_counted) return;
   for (layout& shared : layouts_)
-    if (width_between(p, shared.rows) != 0) count(shared);
+    if (!is_counted && width_between(p, shared.rows) != 0) count(shared);
+  used_.clear();
+  return weights;
 }
 
 } // namespace yoke::detail

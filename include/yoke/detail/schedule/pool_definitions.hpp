@@ -21,6 +21,12 @@ YOKE_INLINE partition pool_base::plan(const workload& work) const {
   return runtime_->plan(work);
 }
 
+YOKE_INLINE std::optional<double> pool_base::expected_seconds(const workload& work) const {
+  const auto lock = inside()->lock();
+  const partition shares = runtime_->plan(work);
+  return yoke::expected_seconds(*runtime_->policy_, runtime_->infos(), work, shares);
+}
+
 YOKE_INLINE void pool_base::join(ticket& pending) {
   const auto lock = inside()->lock();
   if (!pending.pool_) return;
@@ -60,6 +66,7 @@ YOKE_INLINE pool_report pool_base::report() const {
   for (std::string& line : detail::describe_imbalance(chosen.members))
     r.notes.push_back(std::move(line));
   for (const std::size_t i : runtime_->devices_.everyone()) {
+    r.peak_scratch.push_back(runtime_->devices_[i].peak_scratch);
     r.bytes.from_host += runtime_->devices_[i].link.uploaded;
     r.bytes.to_host += runtime_->devices_[i].link.downloaded;
   }

@@ -183,7 +183,7 @@ YOKE_INLINE void runtime::traced(const std::string& name, function_ref<void()> w
   try {
     devices_.on_coordinator([&](device&) {
       for (const std::size_t i : devices_.everyone())
-        log->spans[i].push_back({0, devices_[i].main.record_timed()});
+        log->spans[i].push_back({0, 0, devices_[i].main.record_timed()});
     });
     work();
     devices_.on_coordinator([&](device&) {

@@ -23,13 +23,14 @@ YOKE_INLINE partition runtime::plan(const workload& work, const work_key& key) {
   if (const run_log* const oldest = collector_->oldest(); oldest != nullptr && policy().learns) {
     const work_record* const record = history().find(known_as);
     if (size() > 1 && record != nullptr &&
-        record->timed_calls < std::min<std::size_t>(record->calls, 2)) {
+        (record->timed_calls < std::min<std::size_t>(record->calls, 2) ||
+         collector_->awaits_retry(known_as))) {
       wait();
     } else if (seconds_since(oldest->issued) > 200e-6) {
       poll();
     }
   }
-  return policy().plan(infos(), named(work, known_as));
+  return policy().plan(infos(), history().for_policy(work, known_as));
 }
 
 YOKE_INLINE run_result runtime::run(const job& j) {
@@ -44,8 +45,15 @@ YOKE_INLINE run_result runtime::run(const job& j) {
   bool is_timed = record != nullptr &&
                   record->wants_timing(j.work.items, options.is_resident ? j.partition : nullptr);
   const partition* shares = j.partition;
-  if (shares == nullptr && record != nullptr && !is_timed)
-    shares = record->kept_plan(infos(), j.work);
+  if (shares == nullptr && record != nullptr) {
+    if (collector_->awaits_retry(key)) {
+      poll();
+      record = &collector_->history.touch(key, size());
+    }
+    // A retry may be costly, so the calls that are issued while it runs do not repeat it.
+    const bool awaits_retry = collector_->awaits_retry(key);
+    if (awaits_retry || !is_timed) shares = record->kept_plan(infos(), j.work, awaits_retry);
+  }
   partition planned;
   std::optional<chunk_scheduler> scheduler;
   if (shares == nullptr) {
@@ -58,28 +66,38 @@ YOKE_INLINE run_result runtime::run(const job& j) {
   const split_kind kind = scheduler             ? split_kind::scheduled
                           : options.is_resident ? split_kind::resident
                                                 : split_kind::planned;
+  const bool is_new_plan = shares == &planned && record != nullptr && !scheduler;
+  const bool is_retry = is_new_plan && policy().learns && record->is_retry(planned);
+  if (is_new_plan && record->is_unsettled(planned)) is_timed = true;
   is_timed = options.is_timed && (is_timed || scheduler || !options.teaches || collector_->trace);
   run_log* const log =
       is_timed || scheduler || !options.teaches || collector_->trace
           ? collector_->open({key, named(j.work, key), kind, is_timed, options.teaches})
           : nullptr;
 
+  if (log != nullptr && is_timed) {
+    log->calls = record->take_calls();
+    log->is_retry = is_retry;
+  }
   execution bodies(j, key, *shares, std::move(scheduler), *collector_, log, record, on_progress_,
                    heap_);
   current_ = &bodies;
   try {
     on_active([&](std::size_t i) { return bodies.is_active(i); },
               options.is_builtin && !on_progress_,
-              [&](device& d) { bodies.run_on(d, items_that_fit(now[d.index], j.work)); });
+              [&](device& d) { bodies.run_on(d, now[d.index]); });
   } catch (...) {
     if (log != nullptr) collector_->discard();
     throw;
   }
   if (record != nullptr) {
     record->add_call(now, j.work);
-    if (options.is_resident) layouts_.add_call(key, *shares);
-    if (shares == &planned && kind != split_kind::scheduled && policy().is_repeatable)
-      record->keep_plan(j.work, planned);
+    if (options.is_resident) {
+      running_totals weights = layouts_.add_call(key, *shares, j.work.cost_prefix);
+      if (log != nullptr) log->work.cost_prefix = std::move(weights);
+    }
+    if (is_new_plan && j.work.min_gain > 0) record->remember(planned);
+    if (is_new_plan && !is_retry && policy().is_repeatable) record->keep_plan(j.work, planned);
   }
   if (!options.teaches || must_synchronize(options.waits))
     synchronize(devices_.ranges.needs_idle_return);
@@ -94,6 +112,7 @@ YOKE_INLINE bool runtime::advance(std::size_t items) { return current_->advance(
 YOKE_INLINE std::optional<chunk_scheduler> runtime::scheduler_for(const job& j,
                                                                   const workload& work) {
   const bool calibrates = j.options.may_calibrate && j.partition == nullptr && size() > 1 &&
+                          !is_weighted(work) && work.min_share == 0 && work.min_gain == 0 &&
                           !policy().knows(infos_, work);
   const bool is_uneven = work.dynamic && (size() > 1 || infos_[0].display);
   if (!is_uneven && !calibrates) return {};
@@ -108,6 +127,7 @@ YOKE_INLINE std::optional<chunk_scheduler> runtime::scheduler_for(const job& j,
                       infos_[i].display ? display_piece_seconds : chunk_scheduler::no_watchdog,
                       items_that_fit(infos_[i], j.work)});
   }
+  if (!any_where(limits, [](const auto& l) { return l.prior > 0 && l.limit > 0; })) return {};
   return chunk_scheduler(limits, j.work.items, j.work.grain, j.work.dynamic);
 }
 

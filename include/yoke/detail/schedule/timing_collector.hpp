@@ -16,7 +16,7 @@ inline namespace YOKE_ABI {
 
 /// The time that one call of a body takes in its device's stream.
 struct timed_span {
-  std::size_t items = 0;
+  std::size_t items = 0, first = 0;
   event start{}, stop{};
   bool warm = true;
   double seconds = -1; ///< Negative until the events have been read.
@@ -31,6 +31,8 @@ struct run_log {
   bool is_timed = true;                         ///< False if it is kept only for the timeline.
   bool teaches = true;                          ///< Whether the policy observes it.
   std::vector<std::vector<timed_span>> spans{}; ///< By device.
+  std::size_t calls = 1;                        ///< Those since the last that was timed.
+  bool is_retry = false; ///< Whether it tries a device that had been left out.
   clock::time_point issued = clock::now();
 
   [[nodiscard]] bool is_read() const;
@@ -57,6 +59,11 @@ public:
   /// Returns the oldest log that has not been learned from, or null.
   [[nodiscard]] const run_log* oldest() const {
     return pending_.empty() ? nullptr : &pending_.front();
+  }
+
+  /// Whether a call of that work which retries a device has yet to be learned from.
+  [[nodiscard]] bool awaits_retry(const work_key& key) const {
+    return any_where(pending_, [&](const run_log& log) { return log.is_retry && log.key == key; });
   }
 
   /// Reads a span that has ended, and releases its events. Call it on a thread of the pool.
@@ -100,6 +107,7 @@ YOKE_INLINE std::vector<share_timing> run_log::timings() const {
     for (const timed_span& span : spans[d]) {
       ++all.passes;
       all.items += span.items;
+      all.cost += cost_of(work, span.first, span.first + span.items);
       all.seconds += span.seconds;
       warm.items += span.warm ? span.items : 0;
       warm.seconds += span.warm ? span.seconds : 0;
@@ -153,7 +161,7 @@ YOKE_INLINE std::vector<share_timing> timing_collector::learn(policy_interface& 
     timings = log.timings();
     if (!log.is_timed) continue;
     history.touch(log.key, timings.size()).add_timings(log.kind, timings);
-    if (log.teaches) policy.observe(infos, log.work, policy_timings(timings));
+    if (log.teaches) policy.observe(infos, log.work, policy_timings(timings, log.calls));
   }
   return timings;
 }

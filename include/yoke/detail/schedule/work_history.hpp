@@ -26,23 +26,26 @@ enum class split_kind : std::uint8_t {
 /// What one device's share of one call took. Ranks exchange it as bytes.
 struct share_timing {
   std::size_t items = 0, passes = 0;
+  double cost = 0; ///< Of the items, as a policy prices them.
   double seconds = 0;
   double steady_seconds = 0; ///< An estimate of the time without loading kernels or allocating.
   bool warm = false;         ///< Whether a later call can be expected to take `steady_seconds`.
 };
 
 /// Returns the timings that a policy observes, which are those of the devices that had items.
-std::vector<timing> policy_timings(std::span<const share_timing> shares);
+std::vector<timing> policy_timings(std::span<const share_timing> shares, std::size_t calls = 1);
 
 /// What is remembered of one kind of work.
 struct work_record {
   struct share {
     share_timing last;
-    double rate = 0;      ///< Items a second, in the last call in which the device had items.
+    double rate = 0;      ///< Cost a second, in the last call in which the device had items.
     double noise = 0;     ///< The fraction by which `rate` differs from call to call.
     std::size_t fit = 0;  ///< The items that fitted in the device's memory at one time.
     std::size_t runs = 0; ///< The timed calls in which it had items.
-    bool has_run = false; ///< Whether the work's kernels have been loaded on it.
+    std::array<double, 3> recent{}; ///< The last warm times of a share like `last`, newest first.
+    std::size_t repeats = 0;        ///< The number of such times so far.
+    bool has_run = false;           ///< Whether the work's kernels have been loaded on it.
   };
 
   work_key key;
@@ -50,6 +53,15 @@ struct work_record {
   split_kind kind = split_kind::planned;
   std::size_t calls = 0, timed_calls = 0;
   double total_seconds = 0;
+  /// The last partition that the policy chose for each of a few numbers of items, the newest last.
+  std::vector<partition> previous;
+
+  void remember(const partition& planned) {
+    constexpr std::size_t most_sizes = 8;
+    std::erase_if(previous, [&](const partition& old) { return old.total() == planned.total(); });
+    if (previous.size() == most_sizes) previous.erase(previous.begin());
+    previous.push_back(planned);
+  }
 
   /// Returns the time of the timed calls, and that of the last of them for each of the others.
   [[nodiscard]] double seconds_of_all_calls() const {
@@ -62,10 +74,21 @@ struct work_record {
   /// only a sample of its calls is timed.
   bool wants_timing(std::size_t items, const partition* resident);
 
+  /// Returns the calls since the last that was timed, with this one, and starts to count afresh.
+  std::size_t take_calls() { return calls + 1 - std::exchange(calls_when_timed_, calls + 1); }
+
   /// Returns the partition that `keep_plan` was given, if the work and the memory are as they were.
-  [[nodiscard]] const partition* kept_plan(device_span devices, const workload& work) const;
+  /// Unless `even_if_outdated`, the policy must not have learned anything since.
+  [[nodiscard]] const partition* kept_plan(device_span devices, const workload& work,
+                                           bool even_if_outdated = false) const;
   void keep_plan(const workload& work, const partition& chosen);
-  void forget_plan() noexcept { planned_.items = 0; }
+  void forget_plan() noexcept { is_plan_current_ = false; }
+
+  /// Whether `planned` gives work to a device that had none in the last timed call of that size.
+  [[nodiscard]] bool is_retry(const partition& planned) const;
+
+  /// Whether some device's share of `planned` differs much from that of the last timed call.
+  [[nodiscard]] bool is_unsettled(const partition& planned) const;
 
   /// Counts a call that has been issued, and notes how much of it fitted on each device.
   void add_call(device_span devices, const workload& work);
@@ -78,8 +101,9 @@ private:
 
   workload planned_;
   partition plan_, resident_;
+  bool is_plan_current_ = false;
   int size_class_ = 0;
-  std::size_t timings_due_ = 0, untimed_ = 0, last_change_ = 0;
+  std::size_t timings_due_ = 0, untimed_ = 0, last_change_ = 0, calls_when_timed_ = 0;
   double last_seconds_ = 0;
 };
 
@@ -104,6 +128,10 @@ struct work_history {
   /// Returns null if there is no such record.
   [[nodiscard]] const work_record* find(const work_key& key) const;
 
+  /// Returns `work` as a policy is to see it: named after `key`, and with the partition that it
+  /// last had if it wants that kept.
+  [[nodiscard]] workload for_policy(const workload& work, const work_key& key) const;
+
   /// Returns the record of `key`, which it creates if need be, and makes it the most recent.
   work_record& touch(const work_key& key, std::size_t devices);
 };
@@ -114,11 +142,12 @@ struct work_history {
 
 namespace yoke::detail {
 
-YOKE_INLINE std::vector<timing> policy_timings(std::span<const share_timing> shares) {
+YOKE_INLINE std::vector<timing> policy_timings(std::span<const share_timing> shares,
+                                               std::size_t calls) {
   std::vector<timing> timings;
   for (std::size_t d = 0; d < shares.size(); ++d)
     if (const share_timing& t = shares[d]; t.items > 0)
-      timings.push_back({d, t.items, t.steady_seconds, t.warm});
+      timings.push_back({d, t.items, t.steady_seconds, t.warm, t.cost, calls});
   return timings;
 }
 
@@ -135,13 +164,38 @@ YOKE_INLINE bool work_record::wants_timing(std::size_t items, const partition* r
   return true;
 }
 
-YOKE_INLINE const partition* work_record::kept_plan(device_span devices,
-                                                    const workload& work) const {
+YOKE_INLINE bool work_record::is_retry(const partition& planned) const {
+  std::size_t items = 0;
+  bool returns = false;
+  for (std::size_t d = 0; d < shares.size(); ++d) {
+    items += shares[d].last.items;
+    returns = returns || (shares[d].last.items == 0 && planned.counts()[d] > 0);
+  }
+  return returns && std::bit_width(items) == std::bit_width(planned.total());
+}
+
+YOKE_INLINE bool work_record::is_unsettled(const partition& planned) const {
+  double items = 0;
+  for (const share& s : shares)
+    items += static_cast<double>(s.last.items);
+  for (std::size_t d = 0; d < shares.size(); ++d) {
+    const double before =
+        static_cast<double>(shares[d].last.items) * static_cast<double>(planned.total());
+    if (std::abs(static_cast<double>(planned.counts()[d]) * items - before) > 0.1 * before)
+      return true;
+  }
+  return false;
+}
+
+YOKE_INLINE const partition* work_record::kept_plan(device_span devices, const workload& work,
+                                                    bool even_if_outdated) const {
   const auto fields = [](const workload& w) {
-    return std::array<std::size_t, 6>{w.items,       w.grain,      w.bytes_per_item,
-                                      w.fixed_bytes, w.multi_pass, w.dynamic};
+    return std::array<std::size_t, 7>{w.items,      w.grain,   w.bytes_per_item, w.fixed_bytes,
+                                      w.multi_pass, w.dynamic, w.min_share};
   };
-  if (work.items == 0 || fields(work) != fields(planned_)) return nullptr;
+  if (!(is_plan_current_ || even_if_outdated) || fields(work) != fields(planned_) ||
+      work.min_gain != planned_.min_gain || is_weighted(work) || work.previous != planned_.previous)
+    return nullptr;
   for (std::size_t d = 0; d < shares.size(); ++d)
     if (std::min(shares[d].fit, work.items) !=
         std::min(items_that_fit(devices[d], work), work.items))
@@ -150,6 +204,8 @@ YOKE_INLINE const partition* work_record::kept_plan(device_span devices,
 }
 
 YOKE_INLINE void work_record::keep_plan(const workload& work, const partition& chosen) {
+  if (is_weighted(work)) return;
+  is_plan_current_ = true;
   planned_ = work;
   plan_ = chosen;
 }
@@ -168,13 +224,19 @@ YOKE_INLINE void work_record::add_timings(split_kind how, std::span<const share_
     share& s = shares[d];
     const share_timing& t = timings[d];
     if (t.items > 0) {
-      const double rate = static_cast<double>(t.items) / std::max(t.seconds, 1e-9);
+      const double rate = t.cost / std::max(t.seconds, 1e-9);
       // Only calls of one size are compared. The cap keeps a real change from passing for noise.
       if (s.runs > 1 && t.items == s.last.items)
-        s.noise += (std::min(std::abs(rate / s.rate - 1), 0.2) - s.noise) / 4;
+        s.noise += (std::min(std::abs(rate / std::max(s.rate, 1e-300) - 1), 0.2) - s.noise) / 4;
       has_changed = has_changed || std::abs(rate - s.rate) > real_change * s.rate;
       s.rate = rate;
       ++s.runs;
+    }
+    if (t.items != s.last.items || t.cost != s.last.cost) s.repeats = 0;
+    // Some bodies always allocate, so their timings are never warm.
+    if (t.warm || (t.items == s.last.items && !s.last.warm && s.runs > 2)) {
+      s.recent = {t.steady_seconds, s.recent[0], s.recent[1]};
+      ++s.repeats;
     }
     s.last = t;
     longest = std::max(longest, t.seconds);
@@ -195,6 +257,15 @@ YOKE_INLINE const work_record* work_history::find(const work_key& key) const {
   for (const work_record& record : records)
     if (record.key == key) return &record;
   return nullptr;
+}
+
+YOKE_INLINE workload work_history::for_policy(const workload& work, const work_key& key) const {
+  workload seen = named(work, key);
+  const work_record* const record =
+      work.min_gain > 0 && work.previous.counts().empty() ? find(key) : nullptr;
+  for (std::size_t i = 0; record != nullptr && i < record->previous.size(); ++i)
+    if (record->previous[i].total() == work.items) seen.previous = record->previous[i];
+  return seen;
 }
 
 YOKE_INLINE work_record& work_history::touch(const work_key& key, std::size_t devices) {
