@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/container/sharded_vector.hpp>
+#include <yoke/detail/container/ragged_storage.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
@@ -10,6 +11,10 @@
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
+
+/// A sharded_vector, a sharded_matrix or a ragged_vector.
+template <class X>
+concept owning_container = access::owns_shards<X>;
 
 /// Adds to `e` the copies that bring elements [first, first + count) of `from` to one target.
 YOKE_ON_DEMAND
@@ -27,13 +32,15 @@ void move_vectors(runtime& pool, std::span<storage* const> vectors,
 namespace yoke {
 inline namespace YOKE_ABI {
 
-/// Moves the vector's elements to the partition `where`, keeping their order. It does not wait.
+/// Moves a vector's elements, or the rows of a matrix or a ragged vector, to the partition `where`,
+/// keeping their order. It does not wait.
 ///
 /// A device whose shard changes needs memory for the old and the new at once, or this throws
 /// capacity_error. Throws invalid_argument if `where` does not suit the pool and the vector's
 /// length, or if the vector belongs to another pool. The vector is then unchanged.
-template <class T>
-void redistribute(pool_base& pool, sharded_vector<T>& x, const partition& where) {
+template <class T, template <class...> class Container, class... Rest>
+  requires detail::owning_container<Container<T, Rest...>>
+void redistribute(pool_base& pool, Container<T, Rest...>& x, const partition& where) {
   detail::runtime& runtime = detail::runtime_of(pool);
   const auto lock = runtime.lock();
   detail::storage* const vector = &detail::access::inside(x);
@@ -80,14 +87,29 @@ void move_vectors(runtime& pool, std::span<storage* const> vectors,
                   std::span<const partition> next) {
   std::vector<std::unique_ptr<storage>> fresh;
   exchange copies;
+  const auto fill = [&](const storage& old, const storage& made, const partition& where) {
+    for (std::size_t d = 0; d < pool.size(); ++d)
+      gather_range(copies, old, where.offset(d), made.partition.counts()[d], {d, made.at(d)});
+  };
   for (std::size_t v = 0; v < vectors.size(); ++v) {
     const storage& old = *vectors[v];
-    storage& made = *fresh.emplace_back(std::make_unique<storage>(
-        old.owner, changed_shards(old.partition, next[v]), old.element_bytes,
-        "redistributing, which keeps the old shards until the new are full,"));
-    made.join_layout(old, next[v]);
-    for (std::size_t d = 0; d < pool.size(); ++d)
-      gather_range(copies, old, next[v].offset(d), made.partition.counts()[d], {d, made.at(d)});
+    const partition changed = changed_shards(old.partition, next[v]);
+    constexpr const char* what =
+        "redistributing, which keeps the old shards until the new are full,";
+    if (old.values) {
+      const storage& values = *old.values;
+      storage& made =
+          *fresh.emplace_back(ragged_storage(old.owner, old.row_offsets, next[v], changed,
+                                             old.element_bytes, values.element_bytes, what));
+      made.next_values = values_of_rows(old.row_offsets, next[v]);
+      fill(values, *made.values, made.next_values);
+    } else {
+      fill(old,
+           *fresh.emplace_back(
+               std::make_unique<storage>(old.owner, changed, old.element_bytes, what)),
+           next[v]);
+    }
+    fresh.back()->join_layout(old, next[v]);
   }
   pool.send("redistribute", copies);
   for (std::size_t v = 0; v < vectors.size(); ++v)

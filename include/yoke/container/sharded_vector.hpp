@@ -16,7 +16,8 @@ inline namespace YOKE_ABI {
 /// the pool, and its data never moves by itself.
 ///
 /// With no partition given it takes that of the oldest live vector of its length, so that the two
-/// line up, or else the policy's. A given partition needs one count for each device.
+/// line up. If there is none, or that does not fit, it takes the policy's. A given partition needs
+/// one count for each device.
 ///
 /// The constructors fill the elements in stream order. They throw capacity_error if a shard does
 /// not fit, and invalid_argument for a partition that suits neither the pool nor the values. Once a
@@ -38,8 +39,7 @@ public:
   /// Makes `n` uninitialised elements.
   sharded_vector(const pool_base& pool, std::size_t n, no_init_t /*tag*/) {
     const auto lock = detail::runtime_of(pool).lock();
-    *this =
-        sharded_vector(pool, detail::place_vector(detail::runtime_of(pool), n, sizeof(T)), no_init);
+    *this = sharded_vector(pool, detail::place_vector(pool, n, sizeof(T)), no_init);
   }
   sharded_vector(const pool_base& pool, yoke::partition where, no_init_t /*tag*/)
       : sharded_vector(std::make_unique<detail::storage>(
@@ -71,6 +71,15 @@ public:
     return detail::rows_of<const T>(inside(), s);
   }
 
+  /// Returns the whole shard of that device, in any body. Throws invalid_argument for a shard of
+  /// another pool.
+  [[nodiscard]] ::cuda::std::span<T> local(const shard& s) {
+    return detail::shard_of<T>(inside(), s);
+  }
+  [[nodiscard]] ::cuda::std::span<const T> local(const shard& s) const {
+    return detail::shard_of<const T>(inside(), s);
+  }
+
   /// Waits for the work on the vector, and returns all of its elements.
   [[nodiscard]] std::vector<T> to_host() const {
     return inside().template to_vector<T>(partition());
@@ -86,6 +95,7 @@ public:
 
 private:
   friend detail::access;
+  static constexpr bool owns_shards = true;
 
   std::unique_ptr<detail::storage> storage_;
 

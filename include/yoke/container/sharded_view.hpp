@@ -48,14 +48,25 @@ shards view_buffers(const pool_base& pool, Buffers& buffers) {
   return view;
 }
 
-/// Returns the elements of `x` that belong to the rows of a shard.
-template <class T>
-::cuda::std::span<T> rows_of(const shards& x, const shard& s) {
+/// Some consecutive elements of one device's shard.
+struct local_range {
+  std::size_t first, count;
+};
+
+inline local_range whole_shard(const shards& x, const shard& s) {
   x.require_pool(s);
+  x.note_use();
+  return {0, x.partition.counts()[s.device()]};
+}
+
+/// Returns the elements of `x` that belong to the items of a shard.
+inline local_range items_of(const shards& x, const shard& s) {
+  whole_shard(x, s);
   const placement& place = access::place_of(s);
   if (place.partition == nullptr)
-    throw invalid_argument("x.on(s) needs a shard with a fixed run of items, which each_device and "
-                           "dynamic work do not have. Use pool.run(x.partition(), body).");
+    throw invalid_argument(
+        "x.on(s) needs a shard with a fixed run of items, which each_device and "
+        "dynamic work do not have. Use pool.run(x.partition(), body), or x.local(s).");
   const std::size_t width = width_between(*place.partition, x.partition);
   if (width == 0)
     throw invalid_argument(
@@ -63,7 +74,19 @@ template <class T>
               " does not line up with the running split ", partition_text(*place.partition),
               ". Use pool.run(x.partition(), body), or move it with yoke::redistribute."}));
   const std::size_t row = place.begin - place.first - place.partition->offset(s.device());
-  return {reinterpret_cast<T*>(x.at(s.device(), row * width)), place.size * width};
+  return {row * width, place.size * width};
+}
+
+template <class T>
+::cuda::std::span<T> rows_of(const shards& x, const shard& s) {
+  const auto [first, count] = items_of(x, s);
+  return {reinterpret_cast<T*>(x.at(s.device(), first)), count};
+}
+
+template <class T>
+::cuda::std::span<T> shard_of(const shards& x, const shard& s) {
+  const std::size_t count = whole_shard(x, s).count;
+  return {reinterpret_cast<T*>(x.at(s.device())), count};
 }
 
 } // namespace YOKE_ABI
@@ -96,6 +119,10 @@ public:
   [[nodiscard]] ::cuda::std::span<T> on(const shard& s) const {
     return detail::rows_of<T>(inside(), s);
   }
+  [[nodiscard]] ::cuda::std::span<T> local(const shard& s) const {
+    return detail::shard_of<T>(inside(), s);
+  }
+
   [[nodiscard]] std::vector<value_type> to_host() const {
     return inside().template to_vector<value_type>(shards_.partition);
   }
@@ -104,6 +131,8 @@ private:
   friend detail::access;
 
   detail::shards shards_;
+
+  explicit sharded_view(detail::shards elements) : shards_(std::move(elements)) {}
 
   [[nodiscard]] const detail::shards& inside() const {
     if (!shards_.owner) throw invalid_argument("this view was moved from.");

@@ -31,12 +31,16 @@ template <class R>
 using shard_element_t =
     typename decltype(std::declval<R&>().on(std::declval<shard&>()))::element_type;
 
+/// A sharded_matrix or a ragged_vector.
+template <class R>
+concept row_container = access::has_rows<std::remove_cvref_t<R>>;
+
 /// A sharded_vector or a sharded_view.
 template <class R>
 concept sharded_container = requires(R& r) {
   r.partition();
   typename shard_element_t<R>;
-};
+} && !row_container<R>;
 
 template <class R>
 concept numbered = std::is_same_v<std::remove_cvref_t<R>, indices> ||
@@ -73,7 +77,8 @@ public:
   /// invalid_argument if it belongs to another pool.
   template <class R, class Range = std::remove_reference_t<R>>
     requires detail::binds_itself<Range, binder> || detail::numbered<Range> ||
-             detail::host_range<Range> || detail::sharded_container<Range>
+             detail::host_range<Range> || detail::sharded_container<Range> ||
+             detail::row_container<Range>
   [[nodiscard]] auto bind(R&& range) const {
     if constexpr (detail::binds_itself<Range, binder>) {
       // A user's range may be shorter than the vectors that it is made of, as a slice is.
@@ -88,6 +93,16 @@ public:
     } else if constexpr (detail::numbered<Range>) {
       runner_->add(range);
       return detail::index_cursor{first_};
+    } else if constexpr (detail::row_container<Range>) {
+      constexpr bool writes = Intent != intent::read && !std::is_const_v<Range>;
+      const detail::shards& rows = detail::access::inside(range);
+      detail::operand whole_rows{&rows, nullptr, rows.element_bytes, range.size(), first_,
+                                 true,  writes};
+      if constexpr (requires { range.width(); }) whole_rows.width = range.width();
+      const detail::stored_cursor<std::byte> start{runner_->add(std::move(whole_rows))};
+      return [start, &range](const chunk& c) {
+        return detail::access::rows_from<writes>(range, c.device(), start(c));
+      };
     } else if constexpr (detail::host_range<Range>) {
       const auto* const data = reinterpret_cast<const std::byte*>(std::data(range));
       return add<detail::pointee_t<Range>>(nullptr, const_cast<std::byte*>(data), std::size(range));

@@ -24,6 +24,8 @@ struct chunk_result {
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
+struct builtin_loop;
+
 /// One device's results. They are in a list, since a value must not move until it has arrived.
 template <class T>
 struct device_results {
@@ -131,6 +133,7 @@ protected:
       : runner_(pool, std::move(key), is_builtin) {}
 
 private:
+  friend detail::builtin_loop;
   detail::chunk_runner runner_;
 
   template <intent Intent, class R>
@@ -149,6 +152,10 @@ inline namespace YOKE_ABI {
 /// The loop of one of yoke's own algorithms, whose body needs no particular thread.
 struct builtin_loop : chunk_loop {
   builtin_loop(pool_base& pool, work_key key) : chunk_loop(pool, std::move(key), true) {}
+
+  [[nodiscard]] std::size_t mean_row_length(const chunk& c) const {
+    return runner_.mean_row_length(c.begin(), c.end());
+  }
 };
 
 } // namespace YOKE_ABI

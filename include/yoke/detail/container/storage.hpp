@@ -11,6 +11,9 @@
 #include <vector>
 
 namespace yoke::detail {
+
+class partition_search;
+
 inline namespace YOKE_ABI {
 
 inline runtime& runtime_of(const pool_base& pool) { return *access::inside(pool); }
@@ -37,7 +40,14 @@ struct shards {
   yoke::partition partition;
   std::size_t element_bytes = 1;
   std::vector<std::byte*> data{};
-  bool is_peer_mapped = false; ///< Whether it is known that peer access covers this memory.
+  bool is_peer_mapped = false;   ///< Whether it is known that peer access covers this memory.
+  std::size_t serial = SIZE_MAX; ///< That of the vector which owns the memory, if one does.
+  running_totals row_offsets{}; ///< Those of a ragged vector, whose elements are its rows' offsets.
+
+  /// Tells `rebalance` that the call which is being issued works on this vector.
+  void note_use() const {
+    if (serial != SIZE_MAX) owner->layouts().note_use(serial, row_offsets);
+  }
 
   /// Returns the address of element `i` of a device's own shard.
   [[nodiscard]] std::byte* at(std::size_t device, std::size_t i = 0) const {
@@ -76,9 +86,14 @@ std::vector<std::size_t> bytes_by_device(const partition& elements, std::size_t 
 /// Shards that own their memory.
 class storage : public shards {
 public:
-  /// Allocates uninitialised shards, or throws capacity_error. Errors name them as `what`.
+  std::unique_ptr<storage> values;          ///< Those of a ragged vector.
+  yoke::partition next_values;              ///< Their partition once this has been adopted.
+  std::shared_ptr<partition_search> search; ///< What rebalancing has found out about its rows.
+
+  /// Allocates uninitialised shards, or throws capacity_error. Errors name them as `what`. Each
+  /// that has any elements gets `spare` more.
   storage(const std::shared_ptr<runtime>& pool, yoke::partition counts, std::size_t bytes_each,
-          std::string_view what);
+          std::string_view what, std::size_t spare = 0);
   storage(const storage&) = delete;
   storage& operator=(const storage&) = delete;
   ~storage() {
@@ -86,7 +101,10 @@ public:
   }
 
   /// Makes this a vector, which shares a layout with the others that line up with it.
-  void join_layout() { layout_ = owner->layouts().add(partition); }
+  void join_layout() {
+    layout_ = owner->layouts().add(partition);
+    serial = layout_->member->serial;
+  }
 
   /// Returns the layout of a vector. Use it only while holding the pool's lock.
   [[nodiscard]] layout& shared_layout() const { return *layout_->shared; }
@@ -107,9 +125,16 @@ private:
   std::optional<layout_set::handle> layout_;
 };
 
-/// Returns the partition for a new vector: that of the oldest live vector of its length, or else
-/// the policy's.
-partition place_vector(runtime& pool, std::size_t n, std::size_t element_bytes);
+/// Returns the partition for a new container of those items: that of the oldest live vector of its
+/// length if that fits, or else the policy's.
+partition place_vector(runtime& pool, const workload& items);
+
+inline partition place_vector(const pool_base& pool, std::size_t n, std::size_t element_bytes) {
+  workload items;
+  items.items = n;
+  items.bytes_per_item = element_bytes;
+  return place_vector(runtime_of(pool), items);
+}
 
 } // namespace YOKE_ABI
 } // namespace yoke::detail
@@ -197,11 +222,13 @@ YOKE_INLINE std::vector<std::size_t> bytes_by_device(const partition& elements,
 }
 
 YOKE_INLINE storage::storage(const std::shared_ptr<runtime>& pool, yoke::partition counts,
-                             std::size_t bytes_each, std::string_view what)
+                             std::size_t bytes_each, std::string_view what, std::size_t spare)
     : shards{pool, std::move(counts), bytes_each, {}, true} {
   const auto lock = pool->lock();
   require_devices(partition, pool->size());
-  const std::vector<std::size_t> bytes = bytes_by_device(partition, element_bytes);
+  std::vector<std::size_t> bytes = bytes_by_device(partition, element_bytes);
+  for (std::size_t& b : bytes)
+    b = saturating_sum(b, b > 0 ? spare * element_bytes : 0);
   require_memory(*pool, what, bytes,
                  "Give it another partition, free some containers, or raise the pool's budget.");
   blocks_ = pool->allocate(bytes);
@@ -226,16 +253,20 @@ YOKE_INLINE void storage::adopt(storage& other, yoke::partition next) noexcept {
     std::swap(blocks_[d], other.blocks_[d]);
     std::swap(data[d], other.data[d]);
   }
+  if (values) values->adopt(*other.values, std::move(other.next_values));
   std::swap(layout_, other.layout_);
   partition = std::move(next);
 }
 
-YOKE_INLINE partition place_vector(runtime& pool, std::size_t n, std::size_t element_bytes) {
+YOKE_INLINE partition place_vector(runtime& pool, const workload& work) {
   const auto lock = pool.lock();
-  if (auto twin = pool.layouts().oldest_of_length(n)) return std::move(*twin);
-  workload work;
-  work.items = n;
-  work.bytes_per_item = element_bytes;
+  const std::size_t n = work.items;
+  if (auto twin = pool.layouts().oldest_of_length(n)) {
+    std::vector<std::size_t> bytes = twin->counts();
+    for (std::size_t d = 0; d < bytes.size(); ++d)
+      if (bytes[d] > 0) bytes[d] = bytes_needed(work, twin->offset(d), twin->offset(d + 1));
+    if (has_memory(pool, bytes)) return std::move(*twin);
+  }
   try {
     return pool.policy().plan(pool.infos(), work);
   } catch (const capacity_error& shortfall) {

@@ -10,6 +10,7 @@
 //   select_items(on, n, in, pred, out, kept)
 //   select_flagged(on, n, in, flags, out, kept)
 //   reduce_runs<Sum>(on, n, keys, values, equal, op, run_keys, sums, runs)
+//   reduce_each_row(on, n, rows, mean_length, out, init, op)   A row has size() and [i].
 //   count_bins(on, n, bin_of_item, bins, totals)          Adds to the totals.
 //   sum_items_exactly(on, n, in, result)
 //   sort_workspace_bytes(on, buffers, less), sort_items(on, buffers, workspace, bytes, less)

@@ -38,6 +38,18 @@ public:
   YOKE_ON_DEMAND
   void allow_halos();
 
+  /// Returns the mean length of items [first, last) of the first operand that has rows, or else 1.
+  [[nodiscard]] std::size_t mean_row_length(std::size_t first, std::size_t last) const {
+    for (const operand& o : operands_) {
+      if (o.width > 0) return o.width;
+      if (!o.is_on_host() && !o.vector->row_offsets.empty())
+        return static_cast<std::size_t>(
+                   o.vector->row_offsets.between(o.first + first, o.first + last)) /
+               (last - first);
+    }
+    return 1;
+  }
+
   const partition& fixed_partition();
 
   void run(function_ref<void(chunk&)> body, const pass_options& options);
@@ -95,7 +107,10 @@ YOKE_INLINE void chunk_runner::add_size(std::size_t items) {
 
 YOKE_INLINE std::size_t chunk_runner::add(operand o) {
   require_unstarted();
-  if (!o.is_on_host()) o.vector->require_pool(pool_);
+  if (!o.is_on_host()) {
+    o.vector->require_pool(pool_);
+    o.vector->note_use();
+  }
   job_.work.streamed = job_.work.streamed || o.is_on_host();
   has_host_output_ = has_host_output_ || (o.is_on_host() && o.writes);
   o.source = operands_.size();
@@ -104,7 +119,8 @@ YOKE_INLINE std::size_t chunk_runner::add(operand o) {
 
 YOKE_INLINE void chunk_runner::add(const workload& of_indices) {
   const workload& w = of_indices;
-  if (w.grain == 1 && w.bytes_per_item + w.fixed_bytes == 0 && !takes_pieces(w) && w.name.empty())
+  if (w.grain == 1 && w.bytes_per_item + w.fixed_bytes == 0 && !takes_pieces(w) && w.name.empty() &&
+      !is_weighted(w) && w.min_share == 0 && w.min_gain == 0)
     return; // Plain indices leave the workload of any others as it is.
   const bool streamed = job_.work.streamed;
   job_.work = w;
@@ -185,7 +201,7 @@ YOKE_INLINE void chunk_runner::follow_resident_data() {
   for (const operand& o : operands_) {
     if (o.is_on_host()) continue;
     const bool is_sliced = o.slice || leader->slice;
-    if (o.writes || !is_sliced || fetch_halos_ == nullptr)
+    if (o.writes || !o.vector->row_offsets.empty() || !is_sliced || fetch_halos_ == nullptr)
       require_lined_up(key_.label, o.resident().partition, running,
                        is_sliced ? ", or make one const if it is only read" : "");
   }

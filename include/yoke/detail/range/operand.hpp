@@ -27,6 +27,7 @@ struct operand {
   std::size_t element_bytes = 0, length = 0;
   std::size_t first = 0; ///< The element that is the loop's item 0.
   bool reads = false, writes = false;
+  std::size_t width = 0; ///< That of a matrix, whose elements here are its rows.
 
   // The rest is filled in before the loop's first pass.
   memory_kind kind = memory_kind::pageable;

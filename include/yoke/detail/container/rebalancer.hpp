@@ -1,0 +1,285 @@
+#pragma once
+
+#include <yoke/container/redistribute.hpp>
+#include <yoke/detail/plan/compilation.hpp>
+
+#include <algorithm>
+#include <initializer_list>
+#include <numeric>
+#include <span>
+#include <vector>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+YOKE_ON_DEMAND
+bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given);
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+#if YOKE_DEFINITIONS
+#include <yoke/detail/plan/partition_search.hpp>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+/// Whether two partitions divide their items in the same proportions, in whole rows.
+inline bool lines_up(const partition& a, const partition& b) {
+  const std::size_t rows = std::gcd(a.total(), b.total());
+  if (rows == 0) return false;
+  const partition coarse = in_rows(a, a.total() / rows);
+  return coarse.total() == rows && width_between(coarse, b) != 0;
+}
+
+/// Chooses a new partition for vectors that line up, from the work that has run on them.
+YOKE_ON_DEMAND
+class rebalancer {
+public:
+  rebalancer(runtime& pool, std::span<storage* const> vectors)
+      : pool_(pool), vectors_(vectors), devices_(pool.infos().begin(), pool.infos().end()) {
+    const partition& first = vectors[0]->partition;
+    std::size_t rows = 0;
+    for (const storage* v : vectors) {
+      if (!lines_up(first, v->partition))
+        throw invalid_argument(
+            text({"rebalance was given vectors split ", partition_text(first), " and ",
+                  partition_text(v->partition),
+                  ", which do not line up. Call it for each, or use yoke::redistribute."}));
+      rows = std::gcd(rows, v->partition.total() / v->partition.width());
+    }
+    layout merged; // A call may be in the history of several of the layouts, and counts once.
+    for (const storage* v : vectors)
+      for (const resident_work& use : v->shared_layout().history) {
+        if (!is_theirs(use)) continue;
+        resident_work& kept = merged.touch(use);
+        if (use.calls > kept.calls)
+          kept = {use.key,     use.items,   kept.rows,       use.calls,
+                  use.weights, use.vectors, use.recent_calls};
+        rows = std::gcd(rows, use.rows);
+      }
+    uses_ = std::move(merged.history);
+    now_ = in_rows(first, first.total() / rows);
+  }
+
+  bool run() {
+    if (pool_.policy().gives_costs && uses_.empty()) return false;
+    bool has_moved = false;
+    try {
+      const partition best = pool_.policy().gives_costs ? fastest() : as_if_new();
+      std::vector<partition> next;
+      for (const storage* v : vectors_)
+        next.push_back(scaled(best, v->partition));
+      if (best != now_) move_vectors(pool_, vectors_, next);
+      has_moved = best != now_;
+    } catch (const capacity_error&) { // There is no room for new shards beside the old.
+      return false;
+    }
+    for (const storage* v : vectors_) // The history moves too, and then weighs half as much.
+      for (const resident_work& use : uses_)
+        v->shared_layout().touch(use) = {use.key,     use.items,
+                                         use.rows,    has_moved ? (use.calls + 1) / 2 : use.calls,
+                                         use.weights, use.vectors};
+    return has_moved;
+  }
+
+private:
+  /// One kind of work. `often` is its calls for each call of the most frequent.
+  struct priced_use {
+    const resident_work* work;
+    double often;
+    std::vector<device_cost> costs;
+    const work_record* record;
+  };
+
+  runtime& pool_;
+  std::span<storage* const> vectors_;
+  std::vector<device_info> devices_;
+  std::vector<resident_work> uses_;
+  std::vector<priced_use> priced_;
+  partition now_;
+
+  /// Work that is known to have used other vectors only does not count.
+  [[nodiscard]] bool is_theirs(const resident_work& use) const {
+    return use.vectors.empty() ||
+           any_where(vectors_, [&](const storage* v) { return contains(use.vectors, v->serial); });
+  }
+
+  [[nodiscard]] partition scaled(const partition& rows, const partition& like) const {
+    const partition elements = rows * (like.total() / like.width() / now_.total());
+    return partition(elements.counts()) * like.width();
+  }
+
+  [[nodiscard]] double bytes_of(std::size_t first, std::size_t last) const {
+    double bytes = 0;
+    for (const storage* v : vectors_) {
+      const std::size_t width = v->partition.total() / now_.total();
+      bytes += static_cast<double>((last - first) * width * v->element_bytes);
+      if (v->values)
+        bytes += static_cast<double>(v->element_bytes) +
+                 v->row_offsets.between(first * width, last * width) *
+                     static_cast<double>(v->values->element_bytes);
+    }
+    return bytes;
+  }
+
+  /// Returns the policy's partition for new vectors. Their present memory counts as free, since a
+  /// policy that follows memory would otherwise never settle.
+  [[nodiscard]] partition as_if_new() const {
+    std::vector<device_info> devices = devices_;
+    for (std::size_t d = 0; d < devices.size(); ++d)
+      devices[d].available_memory +=
+          static_cast<std::size_t>(bytes_of(now_.offset(d), now_.offset(d + 1)));
+    workload work;
+    work.items = now_.total();
+    for (const storage* v : vectors_) {
+      work.bytes_per_item += v->partition.total() / work.items * v->element_bytes;
+      if (v->row_offsets.size() == work.items + 1) work.cost_prefix = v->row_offsets;
+    }
+    if (!work.cost_prefix.empty()) {
+      std::vector<double> bytes(work.items + 1);
+      for (std::size_t row = 1; row < bytes.size(); ++row)
+        bytes[row] = bytes_of(0, row);
+      work.bytes_prefix = bytes;
+      work.bytes_per_item = 0;
+    }
+    return pool_.policy().plan(devices, uses_.empty() ? work : named(work, uses_.back().key));
+  }
+
+  void price_uses() {
+    double most_calls = 0;
+    for (const resident_work& use : uses_)
+      most_calls = std::max(most_calls, static_cast<double>(use.calls));
+    for (const resident_work& use : uses_) {
+      workload work;
+      work.items = use.items;
+      work.cost_prefix = use.weights;
+      work = named(work, use.key);
+      const std::vector<cost> costs = pool_.policy().estimates(devices_, work);
+      priced_.push_back({&use, static_cast<double>(use.calls) / most_calls,
+                         costs.empty() ? pool_.policy().device_costs(devices_, work)
+                                       : device_costs_of(costs, devices_, 1),
+                         pool_.history().find(use.key)});
+    }
+  }
+
+  /// Returns what the policy expects of a device for some rows, beyond its fixed costs.
+  [[nodiscard]] double expected(std::size_t device, std::size_t first, std::size_t last) const {
+    double seconds = 0;
+    for (const priced_use& use : priced_) {
+      const std::size_t width = use.work->items / now_.total();
+      const running_totals& weights = use.work->weights;
+      seconds += use.often * use.costs[device].step *
+                 (weights.empty() ? static_cast<double>((last - first) * width)
+                                  : weights.between(first * width, last * width));
+    }
+    return seconds;
+  }
+
+  /// Whether the work's last timing was warm, and of the present partition.
+  [[nodiscard]] bool is_measured(const priced_use& use) const {
+    for (std::size_t d = 0; use.record != nullptr && d < devices_.size(); ++d) {
+      const work_record::share& share = use.record->shares[d];
+      if (share.last.items != now_.counts()[d] * (use.work->items / now_.total()) ||
+          (share.last.items > 0 && share.repeats == 0))
+        return false;
+    }
+    return use.record != nullptr;
+  }
+
+  partition fastest() {
+    price_uses();
+    const bool learns = pool_.policy().learns;
+    std::shared_ptr<partition_search>& search = vectors_[0]->search;
+    for (const storage* v : vectors_)
+      if (!search) search = v->search;
+    const auto is_running = [&](const priced_use& use) { return use.work->recent_calls > 0; };
+    const bool has_timings = learns && any_where(priced_, [&](const priced_use& use) {
+                               return use.often > 0.5 && is_running(use) && is_measured(use);
+                             });
+    if (!has_timings && search && search->is_on_trial(now_)) return now_;
+    if (has_timings)
+      std::erase_if(priced_,
+                    [&](const priced_use& use) { return !is_running(use) || !is_measured(use); });
+
+    const auto expect = [&](std::size_t d, std::size_t first, std::size_t last) {
+      return expected(d, first, last);
+    };
+    const auto fits = [&](std::size_t d, std::size_t first, std::size_t last) {
+      return bytes_of(first, last) <= static_cast<double>(devices_[d].available_memory) &&
+             !any_where(priced_, [&](const priced_use& use) { return use.costs[d].cap == 0; });
+    };
+    const auto to_move = [&](const partition& next) { return seconds_to_move(next); };
+    std::vector<double> fixed(devices_.size());
+    partition_search::situation s{{now_, fixed}, 0, true, 0.015, fixed, expect, fits, to_move};
+    has_timings ? take_timings(s, fixed) : take_expectations(s, fixed);
+    if (!has_timings) return search && learns ? now_ : partition_search().next(s);
+    if (!search) search = std::make_shared<partition_search>();
+    for (storage* v : vectors_)
+      v->search = search;
+    return search->next(s);
+  }
+
+  void take_expectations(partition_search::situation& s, std::span<double> fixed) const {
+    for (std::size_t d = 0; d < fixed.size(); ++d) {
+      for (const priced_use& use : priced_)
+        fixed[d] += use.often * use.costs[d].fixed;
+      if (now_.counts()[d] > 0)
+        s.now.seconds[d] = fixed[d] + expected(d, now_.offset(d), now_.offset(d + 1));
+    }
+  }
+
+  /// The least of a few timings ignores a stall. Rows of uneven cost mislead the policy's fit of
+  /// fixed costs, so those are held to the time of a launch.
+  void take_timings(partition_search::situation& s, std::span<double> fixed) const {
+    double noise = 0, seconds = 0;
+    for (const priced_use& use : priced_) {
+      s.calls = std::max(s.calls, use.work->recent_calls);
+      for (std::size_t d = 0; d < fixed.size(); ++d) {
+        fixed[d] += use.often * std::min(use.costs[d].fixed, 2 * devices_[d].latency);
+        if (now_.counts()[d] == 0) continue;
+        const work_record::share& share = use.record->shares[d];
+        const auto recent =
+            std::span(share.recent).first(std::min(share.repeats, share.recent.size()));
+        const double taken = use.often * *std::min_element(recent.begin(), recent.end());
+        s.now.seconds[d] += taken;
+        s.is_confirmed = s.is_confirmed && (share.repeats > 1 || use.often <= 0.5);
+        noise += taken * share.noise;
+        seconds += taken;
+      }
+    }
+    if (seconds > 0) s.least_gain = std::max(s.least_gain, 2 * noise / seconds);
+  }
+
+  [[nodiscard]] double seconds_to_move(const partition& next) const {
+    double longest = 0;
+    for (std::size_t d = 0; d < devices_.size(); ++d) {
+      const std::size_t first = std::max(now_.offset(d), next.offset(d));
+      const double kept =
+          bytes_of(first, std::max(std::min(now_.offset(d + 1), next.offset(d + 1)), first));
+      const double bytes = std::max(bytes_of(now_.offset(d), now_.offset(d + 1)),
+                                    bytes_of(next.offset(d), next.offset(d + 1))) -
+                           kept;
+      longest = std::max(
+          longest, bytes / (devices_[d].link_bandwidth > 0 ? devices_[d].link_bandwidth : 1e10));
+    }
+    return longest;
+  }
+};
+
+YOKE_INLINE_ON_DEMAND
+bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given) {
+  runtime& owner = runtime_of(pool);
+  const auto lock = owner.lock();
+  std::vector<storage*> vectors;
+  for (storage* v : given) {
+    v->require_pool(owner);
+    if (v->partition.total() > 0 && !contains(vectors, v)) vectors.push_back(v);
+  }
+  owner.wait();
+  return !vectors.empty() && rebalancer(owner, vectors).run();
+}
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+#endif
