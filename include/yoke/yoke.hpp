@@ -10,11 +10,13 @@
 #include <yoke/algorithm/extrema.hpp>
 #include <yoke/algorithm/find_if.hpp>
 #include <yoke/algorithm/for_each.hpp>
+#include <yoke/algorithm/halos.hpp>
 #include <yoke/algorithm/histogram.hpp>
 #include <yoke/algorithm/inner_product.hpp>
 #include <yoke/algorithm/reduce.hpp>
 #include <yoke/algorithm/reduce_by_key.hpp>
 #include <yoke/algorithm/reduce_into.hpp>
+#include <yoke/algorithm/reduce_rows.hpp>
 #include <yoke/algorithm/reduce_scatter.hpp>
 #include <yoke/algorithm/reproducible_sum.hpp>
 #include <yoke/algorithm/scan.hpp>
@@ -26,9 +28,11 @@
 #include <yoke/algorithm/transform_reduce.hpp>
 #include <yoke/algorithm/unique.hpp>
 #include <yoke/container/indices.hpp>
+#include <yoke/container/ragged_vector.hpp>
 #include <yoke/container/rebalance.hpp>
 #include <yoke/container/redistribute.hpp>
 #include <yoke/container/replicated.hpp>
+#include <yoke/container/sharded_matrix.hpp>
 #include <yoke/container/sharded_vector.hpp>
 #include <yoke/container/sharded_view.hpp>
 #include <yoke/plan.hpp>

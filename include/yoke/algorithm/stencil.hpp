@@ -1,6 +1,7 @@
 #pragma once
 
-#include <yoke/detail/algorithm/halo.hpp>
+#include <yoke/algorithm/halos.hpp>
+#include <yoke/detail/algorithm/stencil.hpp>
 
 #include <cassert>
 #include <cstddef>
@@ -9,16 +10,15 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-template <class T, class U, class F>
+template <class T, class U, class F, class... More>
 struct stencil_at;
+template <class T, class U, class F, class... More>
+struct stencil_2d_at;
 
 } // namespace YOKE_ABI
 } // namespace yoke::detail
 
 namespace yoke {
-
-/// What lies beyond the ends of a vector: its nearest element, or its other end.
-enum class edges : std::uint8_t { clamped, periodic };
 
 /// What a stencil sees of one element.
 template <class T>
@@ -37,7 +37,7 @@ public:
   [[nodiscard]] __host__ __device__ std::size_t index() const { return index_; }
 
 private:
-  template <class, class, class>
+  template <class, class, class, class...>
   friend struct detail::stencil_at;
 
   const detail::haloed_shard<T>* near_end_ = nullptr; // Null unless it may see past the shard.
@@ -46,28 +46,97 @@ private:
   [[maybe_unused]] std::ptrdiff_t width_;
 };
 
+/// What a stencil sees of one element of a matrix.
+template <class T>
+class neighbours_2d {
+public:
+  /// The element that many rows down and columns to the right, each from -radius to radius.
+  __host__ __device__ const T& operator()(std::ptrdiff_t down, std::ptrdiff_t right) const {
+    assert(down >= -radius_ && down <= radius_ && right >= -radius_ && right <= radius_ &&
+           "yoke: a stencil read past its radius");
+    return is_inner_ ? shard_->rows.own[(row_ + down) * shard_->width + column_ + right]
+                     : (*shard_)(row_ + down, column_ + right);
+  }
+
+  /// The position of the centre in the whole matrix.
+  [[nodiscard]] __host__ __device__ std::size_t row() const {
+    return first_row_ + static_cast<std::size_t>(row_);
+  }
+  [[nodiscard]] __host__ __device__ std::size_t column() const {
+    return static_cast<std::size_t>(column_);
+  }
+
+private:
+  template <class, class, class, class...>
+  friend struct detail::stencil_2d_at;
+
+  const detail::haloed_rows<T>* shard_;
+  std::size_t first_row_;
+  std::ptrdiff_t row_, column_;
+  [[maybe_unused]] std::ptrdiff_t radius_;
+  bool is_inner_; // Whether all that it may read lies within the shard.
+
+  neighbours_2d() = default;
+};
+
 } // namespace yoke
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Computes a shard's elements from `first` on, but skips `gap` of them once it has done `head`.
-template <class T, class U, class F>
+template <class F, class Around, class... More>
+__host__ __device__ auto call_with(const F& f, const Around& around,
+                                   const ::cuda::std::tuple<const More*...>& more, std::size_t i) {
+  return ::cuda::std::apply([&](const More*... inputs) { return f(around, inputs[i]...); }, more);
+}
+
+template <class T, class U, class F, class... More>
+struct stencil_2d_at {
+  haloed_rows<T> in;
+  U* out;
+  std::size_t first_row, radius;
+  stencil_part part;
+  F f;
+  ::cuda::std::tuple<const More*...> more;
+
+  __host__ __device__ void operator()(std::size_t at) const {
+    const auto width = static_cast<std::size_t>(in.width);
+    const std::size_t row = part[at / width], column = at % width, i = row * width + column;
+    neighbours_2d<T> around;
+    around.shard_ = &in;
+    around.first_row_ = first_row;
+    around.row_ = static_cast<std::ptrdiff_t>(row);
+    around.column_ = static_cast<std::ptrdiff_t>(column);
+    around.radius_ = static_cast<std::ptrdiff_t>(radius);
+    // Each branch is compiled for its own case.
+    if (row >= radius && row + radius < static_cast<std::size_t>(in.rows.count) &&
+        column >= radius && column + radius < width) {
+      around.is_inner_ = true;
+      out[i] = call_with(f, around, more, i);
+    } else {
+      around.is_inner_ = false;
+      out[i] = call_with(f, around, more, i);
+    }
+  }
+};
+
+template <class T, class U, class F, class... More>
 struct stencil_at {
   haloed_shard<T> in;
   U* out;
   std::size_t offset, width; ///< The former is that of the shard in the vector.
-  std::size_t first, head, gap;
+  stencil_part part;
   F f;
+  ::cuda::std::tuple<const More*...> more;
 
   __host__ __device__ void operator()(std::size_t at) const {
-    const std::size_t i = first + at + (at < head ? 0 : gap);
+    const std::size_t i = part[at];
     neighbours<T> around(in.own + i, offset + i, width);
     if (i >= width && i + width < static_cast<std::size_t>(in.count)) {
-      out[i] = f(around);
+      out[i] = call_with(f, around, more, i);
     } else {
       around.near_end_ = &in;
-      out[i] = f(around);
+      out[i] = call_with(f, around, more, i);
     }
   }
 };
@@ -82,48 +151,80 @@ inline namespace YOKE_ABI {
 /// debug build asserts. For a grid stored by rows, that is a row's length for five points, and one
 /// more for nine.
 ///
-/// Both are vectors on the devices, or slices of them. The halos travel while the interior of each
+/// `f` also gets element i of each of `more`, such as a right-hand side. `out` may be one of those.
+///
+/// All are vectors on the devices, or slices of them. The halos travel while the interior of each
 /// shard is computed, and the call does not wait. Throws invalid_argument if the two overlap or do
 /// not line up, and capacity_error if there is no room for the halos.
-template <detail::sharded_range In, output_range Out,
-          detail::functor<range_value_t<Out>, neighbours<range_value_t<In>>> F>
-  requires detail::sharded_range<Out>
-void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges ends, F f) {
+template <detail::sharded_range In, output_range Out, class F, detail::sharded_range... More>
+  requires detail::sharded_range<Out> &&
+           detail::functor<F, range_value_t<Out>, neighbours<range_value_t<In>>,
+                           const range_value_t<More>&...>
+void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges ends, F f,
+             const More&... more) {
   using namespace detail;
   using T = value_t<In>;
   using U = value_t<Out>;
-  using step = stencil_at<T, U, callable<U, portable_t<F>>>;
+  using step = stencil_at<T, U, callable<U, portable_t<F>>, value_t<More>...>;
   builtin_loop loop(pool, work_key::of<void(T, U, F)>("stencil"));
   static_cast<void>(loop.reads(in));
   static_cast<void>(loop.writes(out));
+  (static_cast<void>(loop.reads(more)), ...);
   const shards &from = shards_of(in), &to = shards_of(out);
-  if (overlap_of(from, to) != overlap::none)
-    throw invalid_argument(
-        "a stencil cannot work in place. Write to a second vector, and swap the two.");
-  require_lined_up("stencil", from.partition, to.partition);
-  if (loop.fixed_partition().total() == 0) return;
-
-  const halos borders(from, width, ends == edges::periodic);
-  // The elements at an end of a shard that has a halo must wait for it, and the others need not.
-  const auto compute = [&](shard& s, bool at_ends) {
-    const std::size_t d = s.device(), count = from.partition.counts()[d];
-    const std::size_t head = borders.before(d) > 0 ? std::min(width, count) : 0;
-    const std::size_t inner =
-        count - head - (borders.after(d) > 0 ? std::min(width, count - head) : 0);
-    launch(s, at_ends ? count - inner : inner,
-           step{borders.on<T>(d), reinterpret_cast<U*>(to.at(d)), from.partition.offset(d), width,
-                at_ends ? 0 : head, at_ends ? head : inner, inner, returning<U>(f)});
-  };
-  runtime& owner = runtime_of(pool);
-  owner.send("stencil halos", borders.copies,
-             [&] { loop.run([&](chunk& c) { compute(c, false); }, whole_shards()); });
-  if (!borders.copies.flows.empty())
-    owner.on_devices("stencil borders", from.partition, [&](shard& s) { compute(s, true); }, false);
+  (require_lined_up("stencil", shards_of(more).partition, to.partition), ...);
+  run_stencil(loop, from, to, width, ends,
+              [&](shard& s, const halo_copies& borders, stencil_part part) {
+                const std::size_t d = s.device();
+                launch(s, part.count,
+                       step{borders.on<T>(d),
+                            reinterpret_cast<U*>(to.at(d)),
+                            from.partition.offset(d),
+                            width,
+                            part,
+                            returning<U>(f),
+                            {reinterpret_cast<const value_t<More>*>(shards_of(more).at(d))...}});
+              });
 }
 
-YOKE_ACCEPTS(stencil,
-             "(pool, vector, writable vector, width, edges, f), where both are a sharded_vector, a "
-             "sharded_view or a slice of one, and f takes a yoke::neighbours.");
+/// out(r, c) = f(the neighbours of in(r, c), more(r, c)...). `f` may read at most `radius` rows and
+/// columns to each side, and `ends` applies to all four edges.
+///
+/// It behaves as the stencil on vectors does, and also throws invalid_argument if the widths
+/// differ.
+template <class T, class U, class F, class... More>
+  requires detail::functor<F, U, neighbours_2d<T>, const More&...>
+void stencil(pool_base& pool, const sharded_matrix<T>& in, sharded_matrix<U>& out,
+             std::size_t radius, edges ends, F f, const sharded_matrix<More>&... more) {
+  using namespace detail;
+  using step = stencil_2d_at<T, U, callable<U, portable_t<F>>, More...>;
+  builtin_loop loop(pool, work_key::of<void(T*, U, F)>("stencil"));
+  static_cast<void>(loop.reads(in));
+  static_cast<void>(loop.updates(out));
+  (static_cast<void>(loop.reads(more)), ...);
+  for (const std::size_t width : {out.width(), more.width()...})
+    if (width != in.width())
+      throw invalid_argument(text({"stencil was given matrices of ", in.width(), " and ", width,
+                                   " columns. They must have one shape."}));
+  const shards &from = access::inside(in), &to = access::inside(out);
+  run_stencil(loop, from, to, radius, ends,
+              [&](shard& s, const halo_copies& borders, stencil_part part) {
+                const std::size_t d = s.device();
+                launch(s, part.count * in.width(),
+                       step{{borders.on<T>(d), static_cast<std::ptrdiff_t>(in.width())},
+                            reinterpret_cast<U*>(to.at(d)),
+                            from.partition.offset(d),
+                            radius,
+                            part,
+                            returning<U>(f),
+                            {reinterpret_cast<const More*>(access::inside(more).at(d))...}});
+              });
+}
+
+YOKE_ACCEPTS(
+    stencil,
+    "(pool, in, writable out, width, edges, f, more...), where all are a sharded_vector, a "
+    "sharded_view or a slice of one, and f takes a yoke::neighbours and an element of each of "
+    "more; or all are a sharded_matrix, and f takes a yoke::neighbours_2d.");
 
 } // namespace YOKE_ABI
 } // namespace yoke

@@ -20,7 +20,10 @@ struct haloed_shard {
   std::ptrdiff_t period; ///< The vector's length, or 0 for clamped edges.
 
   /// Returns element `i` of the shard, which may lie outside it and outside the vector.
-  __host__ __device__ const T& operator[](std::ptrdiff_t i) const {
+  __host__ __device__ const T& operator[](std::ptrdiff_t i) const { return *row(i, 1); }
+
+  /// The same for a matrix, whose counts are of rows that have `width` elements.
+  [[nodiscard]] __host__ __device__ const T* row(std::ptrdiff_t i, std::ptrdiff_t width) const {
     if (i < -before || i >= count + after) {
       if (period == 0) {
         i = i < 0 ? -before : count + after - 1;
@@ -29,18 +32,33 @@ struct haloed_shard {
         if (i >= count + after) i -= period;
       }
     }
-    if (i >= 0 && i < count) return own[i];
-    return halo[before + (i < 0 ? i : i - count)];
+    if (i >= 0 && i < count) return own + i * width;
+    return halo + (before + (i < 0 ? i : i - count)) * width;
+  }
+};
+
+/// The same for a matrix, with the edges on its left and right too.
+template <class T>
+struct haloed_rows {
+  haloed_shard<T> rows;
+  std::ptrdiff_t width;
+
+  __host__ __device__ const T& operator()(std::ptrdiff_t row, std::ptrdiff_t column) const {
+    if (column < 0 || column >= width) {
+      const std::ptrdiff_t nearest = column < 0 ? 0 : width - 1;
+      column = rows.period == 0 ? nearest : (column % width + width) % width;
+    }
+    return rows.row(row, width)[column];
   }
 };
 
 /// The elements that each shard of a vector can see on other devices.
-class halos {
+class halo_copies {
 public:
   exchange& copies; ///< They fill the halos.
 
   YOKE_ON_DEMAND
-  halos(const shards& x, std::size_t width, bool is_periodic);
+  halo_copies(const shards& x, std::size_t width, bool is_periodic);
 
   [[nodiscard]] std::size_t before(std::size_t device) const {
     return std::min(width_, is_periodic_ ? others(device) : x_.partition.offset(device));
@@ -81,7 +99,7 @@ namespace yoke::detail {
 inline namespace YOKE_ABI {
 
 YOKE_INLINE_ON_DEMAND
-halos::halos(const shards& x, std::size_t width, bool is_periodic)
+halo_copies::halo_copies(const shards& x, std::size_t width, bool is_periodic)
     : copies(x.owner->blank_exchange()), x_(x), width_(width), is_periodic_(is_periodic) {
   if (width > item_limit >> 16)
     throw invalid_argument(text({"a stencil's width is ", width,
@@ -91,7 +109,7 @@ halos::halos(const shards& x, std::size_t width, bool is_periodic)
   for (std::size_t d = 0; d < x.data.size(); ++d)
     if (split.counts()[d] > 0) longest = std::max(longest, before(d) + after(d));
   if (longest == 0) return;
-  rooms_ = x.owner->allocate_scratch(longest * x.element_bytes, &split);
+  rooms_ = x.owner->allocate_scratch(saturating_product(longest, x.element_bytes), &split);
 
   const std::size_t n = split.total();
   const auto gather = [&](std::size_t d, std::size_t at, std::size_t first, std::size_t count) {

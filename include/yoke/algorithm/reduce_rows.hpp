@@ -1,0 +1,51 @@
+#pragma once
+
+#include <yoke/container/ragged_vector.hpp>
+#include <yoke/container/sharded_matrix.hpp>
+#include <yoke/detail/cpu/reduce_rows.hpp>
+#include <yoke/detail/cuda/reduce_rows.hpp>
+#include <yoke/detail/math/operators.hpp>
+#include <yoke/detail/range/accepts.hpp>
+#include <yoke/range/chunk_loop.hpp>
+
+namespace yoke::detail {
+inline namespace YOKE_ABI {
+
+template <class R>
+concept range_of_rows = input_range<R> && requires(const value_t<R>& row) { row[row.size()]; };
+
+} // namespace YOKE_ABI
+} // namespace yoke::detail
+
+namespace yoke {
+inline namespace YOKE_ABI {
+
+/// Combines `init` and the elements of each row, in the type of `out`, which has an element for
+/// each row. `op` must commute.
+///
+/// `rows` is a sharded_matrix, a ragged_vector, or a view whose items have `size()` and `[i]`. It
+/// waits only if `out` is a host range. Throws what chunk_loop::run throws.
+template <detail::range_of_rows Rows, output_range Out,
+          detail::binary_operator<range_value_t<Out>> Op = ::cuda::std::plus<>>
+void reduce_rows(pool_base& pool, const Rows& rows, Out&& out, range_value_t<Out> init = {},
+                 Op op = {}) {
+  using namespace detail;
+  using T = value_t<Out>;
+  using A = accumulator_t<T, Op>;
+  builtin_loop loop(pool, work_key::of<void(iterator_t<const Rows>, T, Op)>("reduce_rows"));
+  const auto source = loop.reads(rows);
+  const auto target = loop.writes(out);
+  loop.run([&](chunk& c) {
+    on_backend(c, [&](auto on) {
+      reduce_each_row(on, c.size(), source(c), loop.mean_row_length(c), target(c),
+                      static_cast<A>(init), returning<A>(accumulating<T>(op)));
+    });
+  });
+}
+
+YOKE_ACCEPTS(reduce_rows,
+             "(pool, rows, writable range, init, op), where rows is a sharded_matrix, a "
+             "ragged_vector or a view of rows, and op combines two of the range's elements.");
+
+} // namespace YOKE_ABI
+} // namespace yoke
