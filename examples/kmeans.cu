@@ -1,87 +1,60 @@
 // k-means over a matrix that stays on the devices. Its rows start split by memory bandwidth, but
 // the work is arithmetic, so `rebalance` moves them once it has been timed.
+#include "inputs.hpp"
+
 #include <yoke/yoke.hpp>
 
-#include <algorithm>
+#include <cuda/atomic>
 #include <iostream>
-#include <random>
 
-constexpr std::size_t points = 20'000, dims = 8, clusters = 12, groups = 64;
-constexpr std::size_t table = clusters * (dims + 1); // For each cluster, its sums and its size.
+constexpr std::size_t points = 20'000, dims = 8, clusters = 12;
+using floats = cuda::std::span<const float>;
 
-std::vector<float> make_points() {
-  std::mt19937 random(1); // NOLINT(cert-msc51-cpp): the same points every time.
-  std::normal_distribution<float> noise(0, 0.5F);
-  std::vector<float> all(points * dims);
-  for (std::size_t i = 0; i < all.size(); ++i)
-    all[i] = static_cast<float>((i / dims % clusters) * (i % dims + 1) % 13) + noise(random);
-  return all;
+/// Adds a point to its nearest centre's sums, of which the last counts the points.
+__host__ __device__ void assign(floats x, floats centres, cuda::std::span<float> sums) {
+  float least = 1e30F;
+  std::size_t nearest = 0;
+  for (std::size_t c = 0; c < clusters; ++c) {
+    float distance = 0;
+    for (std::size_t k = 0; k < dims; ++k)
+      distance += (x[k] - centres[c * dims + k]) * (x[k] - centres[c * dims + k]);
+    if (distance < least) nearest = c;
+    least = distance < least ? distance : least;
+  }
+  for (std::size_t k = 0; k <= dims; ++k)
+    cuda::atomic_ref<float, cuda::thread_scope_device>(sums[nearest * (dims + 1) + k])
+        .fetch_add(k < dims ? x[k] : 1, cuda::memory_order_relaxed);
 }
 
-void assign(yoke::shard& s, cuda::std::span<const float> x, cuda::std::span<const float> centres,
-            cuda::std::span<int> label) {
-  s.for_each(s.size(), [=] __host__ __device__(std::size_t i) {
-    float best = 1e30F;
-    int nearest = 0;
-    for (std::size_t c = 0; c < clusters; ++c) {
-      float distance = 0;
-      for (std::size_t k = 0; k < dims; ++k)
-        distance +=
-            (x[i * dims + k] - centres[c * dims + k]) * (x[i * dims + k] - centres[c * dims + k]);
-      if (distance < best) nearest = static_cast<int>(c);
-      best = distance < best ? distance : best;
-    }
-    label[i] = nearest;
-  });
-}
-
-/// Adds up each cluster in groups of rows, and then adds up the groups.
-void total(yoke::shard& s, cuda::std::span<const float> x, cuda::std::span<const int> label,
-           cuda::std::span<float> sums) {
-  const auto parts = s.scratch<float>(groups * table);
-  s.for_each(groups * (dims + 1), [=] __host__ __device__(std::size_t t) {
-    const std::size_t group = t / (dims + 1), k = t % (dims + 1);
-    float* const own = &parts[group * table + k];
-    for (std::size_t c = 0; c < clusters; ++c)
-      own[c * (dims + 1)] = 0;
-    for (std::size_t i = group; i < label.size(); i += groups)
-      own[static_cast<std::size_t>(label[i]) * (dims + 1)] += k < dims ? x[i * dims + k] : 1;
-  });
-  s.for_each(table, [=] __host__ __device__(std::size_t cell) {
-    sums[cell] = 0;
-    for (std::size_t group = 0; group < groups; ++group)
-      sums[cell] += parts[group * table + cell];
-  });
-}
-
-void move_centres(yoke::shard& s, cuda::std::span<const float> sums,
-                  cuda::std::span<float> centres) {
+void move_centres(yoke::shard& s, floats sums, cuda::std::span<float> centres) {
   s.for_each(centres.size(), [=] __host__ __device__(std::size_t i) {
-    const float* const cluster = &sums[i / dims * (dims + 1)];
+    const floats cluster = sums.subspan(i / dims * (dims + 1));
     if (cluster[dims] > 0) centres[i] = cluster[i % dims] / cluster[dims];
   });
 }
 
 int main() {
+  using yoke::views::whole, yoke::views::zip;
   yoke::device_pool pool;
-  const std::vector<float> data = make_points();
-  yoke::sharded_vector<int> labels(pool, points);
-  yoke::sharded_vector<float> x(pool, data, labels.partition() * dims);
-  yoke::replicated<float> centres(pool, std::span(data).first(clusters * dims)), sums(pool, table);
+  const std::vector<float> data = make_points(points, dims, clusters);
+  yoke::sharded_matrix<float> x(pool, data, dims);
+  yoke::replicated<float> centres(pool, std::span(data).first(clusters * dims)),
+      sums(pool, clusters * (dims + 1));
 
   for (int step = 0; step < 8; ++step) {
-    const yoke::partition used = pool.run(labels.partition(), "k-means step", [&](yoke::shard& s) {
-      assign(s, x.on(s), centres.on(s), labels.on(s));
-      total(s, x.on(s), labels.on(s), sums.on(s));
-    });
-    yoke::all_reduce(pool, sums, std::plus{}, used);
+    yoke::fill(pool, sums, 0.0F);
+    yoke::for_each(pool, zip(x, whole(centres), whole(sums)),
+                   [] __host__ __device__(floats point, floats now, cuda::std::span<float> totals) {
+                     assign(point, now, totals);
+                   });
+    yoke::all_reduce(pool, sums, std::plus{});
     pool.each_device([&](yoke::shard& s) { move_centres(s, sums.on(s), centres.on(s)); });
-    if (yoke::rebalance(pool, labels, x))
-      std::cout << "step " << step << ": moved to " << labels.partition() << '\n';
+    if (yoke::rebalance(pool, x))
+      std::cout << "step " << step << ": moved to " << x.partition() << '\n';
   }
 
-  std::size_t right = 0, i = 0;
-  for (const int label : labels.to_host())
-    right += static_cast<std::size_t>(label) == i++ % clusters;
-  std::cout << right << " of " << points << " points are in their own cluster\n" << pool.report();
+  std::cout << "centres:";
+  for (const float coordinate : centres.to_host())
+    std::cout << ' ' << coordinate;
+  std::cout << '\n' << pool.report();
 }

@@ -1,0 +1,49 @@
+// The made-up data of the kmeans and cg examples. It is the same in every run.
+#pragma once
+
+#include <cstddef>
+#include <random>
+#include <vector>
+
+/// Rows of `dims` numbers, of which row i lies near centre `i % clusters`.
+inline std::vector<float> make_points(std::size_t points, std::size_t dims, std::size_t clusters) {
+  std::mt19937 random(1); // NOLINT(cert-msc51-cpp): the same points every time.
+  std::normal_distribution<float> noise(0, 0.5F);
+  std::vector<float> all(points * dims);
+  for (std::size_t i = 0; i < all.size(); ++i)
+    all[i] = static_cast<float>((i / dims % clusters) * (i % dims + 1) % 13) + noise(random);
+  return all;
+}
+
+struct entry {
+  int column;
+  float value;
+};
+
+/// A sparse matrix in CSR form.
+struct sparse_matrix {
+  std::vector<entry> entries;
+  std::vector<int> offsets{0};
+};
+
+/// A symmetric, positive definite matrix. Each row is linked to a few earlier ones, mostly to the
+/// very first, so those are hundreds of times as long as the last.
+inline sparse_matrix make_sparse_matrix(std::size_t n) {
+  std::mt19937 random(1); // NOLINT(cert-msc51-cpp): the same matrix every time.
+  std::vector<std::vector<entry>> rows(n);
+  for (std::size_t i = 1; i < n; ++i)
+    for (int link = 0; link < 3; ++link) {
+      const double u = static_cast<double>(random()) * 0x1p-32;
+      const auto j = static_cast<std::size_t>(u * u * u * static_cast<double>(i));
+      rows[i].push_back({static_cast<int>(j), -0.01F});
+      rows[j].push_back({static_cast<int>(i), -0.01F});
+    }
+  sparse_matrix made;
+  for (std::size_t i = 0; i < n; ++i) {
+    rows[i].push_back(
+        {static_cast<int>(i), 0.01F * static_cast<float>(rows[i].size() + 20 + i % 50)});
+    made.entries.insert(made.entries.end(), rows[i].begin(), rows[i].end());
+    made.offsets.push_back(static_cast<int>(made.entries.size()));
+  }
+  return made;
+}

@@ -1,0 +1,99 @@
+// Usage: serial kmeans | heat | cg | knn K QUERIES
+// Prints the line of an example's output that holds its result, computed by plain loops.
+#include "../../examples/inputs.hpp"
+#include "../../examples/train/dataset.hpp"
+
+#include <cmath>
+#include <iostream>
+#include <map>
+#include <numeric>
+
+void kmeans() {
+  constexpr std::size_t points = 20'000, dims = 8, clusters = 12;
+  const std::vector<float> x = make_points(points, dims, clusters);
+  std::vector<double> centres(x.begin(), x.begin() + clusters * dims);
+  for (int step = 0; step < 8; ++step) {
+    std::vector<double> sums(centres.size()), sizes(clusters);
+    for (std::size_t i = 0; i < points; ++i) {
+      std::vector<double> distances(clusters);
+      for (std::size_t j = 0; j < centres.size(); ++j)
+        distances[j / dims] += std::pow(x[i * dims + j % dims] - centres[j], 2);
+      const auto nearest =
+          static_cast<std::size_t>(std::ranges::min_element(distances) - distances.begin());
+      ++sizes[nearest];
+      for (std::size_t k = 0; k < dims; ++k)
+        sums[nearest * dims + k] += x[i * dims + k];
+    }
+    for (std::size_t j = 0; j < centres.size(); ++j)
+      centres[j] = sums[j] / sizes[j / dims];
+  }
+  std::cout << "centres:";
+  for (const double coordinate : centres)
+    std::cout << ' ' << coordinate;
+}
+
+void heat() {
+  constexpr int side = 128;
+  std::vector<double> now, next;
+  for (int i = 0; i < side * side; ++i)
+    now.push_back(i / side / 16 == 4 && i % side / 16 == 4 ? 100 : 0);
+  const auto at = [&](int row, int column) {
+    const int i = std::clamp(row, 0, side - 1) * side + std::clamp(column, 0, side - 1);
+    return now[static_cast<std::size_t>(i)];
+  };
+  for (int step = 0; step < 200; ++step, now.swap(next)) {
+    next.clear();
+    for (int r = 0; r < side; ++r)
+      for (int c = 0; c < side; ++c)
+        next.push_back(0.2 *
+                       (at(r, c) + at(r - 1, c) + at(r + 1, c) + at(r, c - 1) + at(r, c + 1)));
+  }
+  std::cout << "step 200: hottest " << std::ranges::max(now) << ", total heat "
+            << std::reduce(now.begin(), now.end());
+}
+
+/// Solves the same system by Gauss-Seidel sweeps.
+void cg() {
+  const sparse_matrix a = make_sparse_matrix(10'000);
+  std::vector<double> x(a.offsets.size() - 1);
+  for (int sweep = 0; sweep < 200; ++sweep)
+    for (std::size_t i = 0, at = 0; i < x.size(); ++i) {
+      double rest = 1;
+      for (; static_cast<int>(at) + 1 < a.offsets[i + 1]; ++at)
+        rest -= a.entries[at].value * x[static_cast<std::size_t>(a.entries[at].column)];
+      x[i] = rest / a.entries[at++].value; // The diagonal is last.
+    }
+  std::cout << "solution: sum " << std::reduce(x.begin(), x.end()) << ", norm "
+            << std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
+}
+
+void knn(std::size_t k, std::size_t queries) {
+  const dataset known = generate_dataset(2000, 1), test = generate_dataset(1000, 2);
+  int right = 0;
+  for (std::size_t q = 0; q < queries; ++q) {
+    std::multimap<double, int> by_distance;
+    for (std::size_t row = 0; row < known.size(); ++row) {
+      double distance = 0;
+      for (std::size_t p = 0; p < known.features; ++p)
+        distance += std::pow(
+            known.pixels[row * known.features + p] - test.pixels[q * known.features + p], 2);
+      by_distance.emplace(distance, known.labels[row]);
+    }
+    std::map<int, int> votes;
+    int winner = -1;
+    auto next = by_distance.begin();
+    for (std::size_t i = 0; i < k; ++i, ++next)
+      if (++votes[next->second] > votes[winner]) winner = next->second;
+    right += winner == test.labels[q];
+  }
+  std::cout << right << " of " << queries << " right";
+}
+
+int main(int argc, char** argv) {
+  const std::vector<std::string> words(argv, argv + argc);
+  if (words.at(1) == "kmeans") kmeans();
+  if (words.at(1) == "heat") heat();
+  if (words.at(1) == "cg") cg();
+  if (words.at(1) == "knn") knn(std::stoul(words.at(2)), std::stoul(words.at(3)));
+  std::cout << '\n';
+}
