@@ -1,38 +1,90 @@
 #pragma once
 
+#include <yoke/detail/cuda/cub_call.hpp>
 #include <yoke/detail/math/exact_sum.hpp>
-#include <yoke/detail/range/backends.hpp>
+#include <yoke/detail/range/iterators.hpp>
+#include <yoke/detail/range/shard_operations.hpp>
+
+#include <algorithm>
 
 #if YOKE_GPU_KERNELS
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-template <class T>
-struct add_copies {
-  const std::uint64_t* copies;
-  std::size_t count;
-  std::uint64_t* sums;
-  __host__ __device__ void operator()(std::size_t limb) const {
-    std::uint64_t sum = 0;
-    for (std::size_t k = 0; k < count; ++k)
-      sum += copies[k * exact_sum<T>::size + limb];
-    sums[limb] = sum;
+inline constexpr std::uint32_t exact_sum_threads = 256;
+
+/// Each thread adds `each` elements to limbs of its own. Those are in shared memory, since
+/// registers cannot be indexed. There is room for 16, which for doubles span 2^-255 to 2^193. Any
+/// other term goes to the block's limbs by atomics.
+template <class T, class In>
+__global__ void __launch_bounds__(exact_sum_threads)
+    exact_sum_kernel(In in, std::uint32_t n, std::uint32_t each, std::uint64_t* total) {
+  using sum = exact_sum<T>;
+  constexpr std::uint32_t threads = exact_sum_threads, window = 16,
+                          lowest = sizeof(T) == 8 ? 24 : 0, batch = 8;
+  __shared__ std::int64_t own[window][threads]; // NOLINT(*-avoid-c-arrays)
+  __shared__ std::uint64_t of_block[sum::size]; // NOLINT(*-avoid-c-arrays)
+  const std::uint32_t t = threadIdx.x;
+  for (auto& limb : own)
+    limb[t] = 0;
+  if (t < sum::size) of_block[t] = 0;
+  __syncthreads();
+
+  const auto add = [&](T value) {
+    const exact_term<T> term(value);
+    if (term.special != 0) return atomic_add(of_block + sum::digits + term.special - 1, 1);
+    if constexpr (sizeof(T) < 8) {
+      own[term.limb][t] += term.low;
+    } else if (term.limb - lowest < window - 1) {
+      own[term.limb - lowest][t] += term.low;
+      own[term.limb - lowest + 1][t] += term.high;
+    } else {
+      sum::add_in_halves(of_block, term.limb, term.low);
+      sum::add_in_halves(of_block, term.limb + 1, term.high);
+    }
+  };
+  const std::uint32_t end = min((blockIdx.x + 1) * each * threads, n);
+  std::uint32_t i = blockIdx.x * each * threads + t;
+  for (; i + (batch - 1) * threads < end; i += batch * threads) {
+    T values[batch]; // NOLINT(*-avoid-c-arrays): all of these loads are in flight at once.
+#pragma unroll
+    for (std::uint32_t k = 0; k < batch; ++k)
+      values[k] = item(in + i, k * threads);
+#pragma unroll
+    for (const T value : values)
+      add(value);
   }
-};
+  for (; i < end; i += threads)
+    add(item(in, i));
+  __syncthreads();
+
+  // Sixteen threads total each limb, in halves that cannot overflow.
+  std::int64_t low = 0, high = 0;
+  for (std::uint32_t other = t % 16; other < threads; other += 16) {
+    low += static_cast<std::uint32_t>(own[t / 16][other]);
+    high += own[t / 16][other] >> 32;
+  }
+  for (int step = 8; step > 0; step /= 2) {
+    low += __shfl_down_sync(~0U, low, static_cast<unsigned>(step), 16);
+    high += __shfl_down_sync(~0U, high, static_cast<unsigned>(step), 16);
+  }
+  if (t % 16 == 0 && low != 0)
+    atomic_add(of_block + lowest + t / 16, static_cast<std::uint64_t>(low));
+  if (t % 16 == 0 && high != 0)
+    atomic_add(of_block + lowest + t / 16 + 32 / sum::digit_bits, static_cast<std::uint64_t>(high));
+  __syncthreads();
+  if (t < sum::size && of_block[t] != 0) atomic_add(total + t, of_block[t]);
+}
 
 template <class T, class In>
 void sum_items_exactly(on_gpu on, std::size_t n, In in, exact_sum<T>* result) {
-  using sum = exact_sum<T>;
-  // Neighbouring threads add to different copies, so that their atomics do not queue.
-  const std::size_t copies = n > 1 << 16 ? 32 : 1;
-  const std::size_t each = std::clamp<std::size_t>(n >> 12, 16, sum::most_each);
-  const std::size_t threads = ceil_div(n, each);
-  auto* const total = reinterpret_cast<std::uint64_t*>(result);
-  std::uint64_t* const limbs =
-      copies > 1 ? on.s.scratch<std::uint64_t>(copies * sum::size).data() : total;
-  zero_on_device(on.s, limbs, copies * sum::size);
-  launch(on.s, threads, add_exactly<T, In>{in, n, 1, threads, each, limbs, copies});
-  if (copies > 1) launch(on.s, sum::size, add_copies<T>{limbs, copies, total});
+  const std::size_t each =
+      std::clamp<std::size_t>(n >> 21, 1, 32) * 8; // So 1024 blocks, if n allows.
+  zero_on_device(on.s, result, 1);
+  exact_sum_kernel<T>
+      <<<chunk_count(ceil_div(n, each * exact_sum_threads)), exact_sum_threads, 0, on.s.stream()>>>(
+          in, chunk_count(n), chunk_count(each), reinterpret_cast<std::uint64_t*>(result));
+  check_cub(on, cudaGetLastError());
 }
 
 } // namespace YOKE_ABI

@@ -1,8 +1,8 @@
 // Adds floating-point numbers as one long fixed-point integer, in which order cannot matter.
 #pragma once
 
+#include <yoke/detail/device/atomics.hpp>
 #include <yoke/detail/device/numbers.hpp>
-#include <yoke/detail/math/atomic_add.hpp>
 
 #include <algorithm>
 #include <array>
@@ -26,15 +26,21 @@ struct exact_sum {
   /// With room for the sum of 2^63 of the largest number.
   static constexpr std::size_t digits = (top_exponent + fraction_bits + 64) / digit_bits + 1,
                                size = digits + 3;
-  /// Terms that one thread can add before a limb might overflow.
-  static constexpr std::size_t most_each = 1024;
-
   std::array<std::uint64_t, size> limbs;
 
   void add(const exact_sum& other) {
     for (std::size_t k = 0; k < size; ++k)
       limbs[k] += other.limbs[k];
     carry();
+  }
+
+  /// Adds to limb k of a sum that threads share. It goes in halves of 32 bits, so that 2^30 such
+  /// additions cannot overflow.
+  __host__ __device__ static void add_in_halves(std::uint64_t* shared, unsigned k,
+                                                std::int64_t amount) {
+    if (amount == 0) return;
+    atomic_add(shared + k, static_cast<std::uint32_t>(amount));
+    atomic_add(shared + k + 32 / digit_bits, static_cast<std::uint64_t>(amount >> 32));
   }
 
   /// To nearest, ties to even. A sum of zero is +0.
@@ -84,62 +90,34 @@ private:
   }
 };
 
-/// Thread t adds up to `each` elements, from t * start_step by `step`, in limbs of its own, and
-/// then adds those to one of `copies` shared sums.
-template <class T, class In>
-struct add_exactly {
-  using sum = exact_sum<T>;
-  using bits = std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>;
-  static constexpr unsigned own_size = sum::top_exponent / sum::digit_bits + 2;
+/// A number as `low` units of one limb, and for a double `high` units of the next.
+template <class T>
+struct exact_term {
+  unsigned special; ///< 1 for +inf, 2 for -inf, 3 for NaN, and otherwise 0.
+  unsigned limb;
+  std::int64_t low, high = 0;
 
-  In in;
-  std::size_t n, start_step, step, each;
-  std::uint64_t* shared;
-  std::size_t copies;
+  __host__ __device__ explicit exact_term(T value) {
+    using sum = exact_sum<T>;
+    using bits = std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>;
+    const bits all = sum::format::bits_of(value), magnitude = all & sum::format::magnitude;
+    const bool is_negative = all != magnitude;
+    const auto exponent = static_cast<unsigned>(magnitude >> sum::fraction_bits);
+    special = exponent != sum::top_exponent       ? 0
+              : magnitude > sum::format::infinity ? 3
+              : is_negative                       ? 2
+                                                  : 1;
 
-  __host__ __device__ void operator()(std::size_t t) const {
-    std::int64_t own[own_size] = {}; // NOLINT(*-avoid-c-arrays): std::array is host-only.
-    std::uint64_t* const total = shared + (t & (copies - 1)) * sum::size;
-    const std::size_t first = t * start_step,
-                      stop = first + each * step < n ? first + each * step : n;
-    std::size_t i = first;
-    for (; i + 3 * step < stop; i += 4 * step) { // Several loads are in flight at once.
-      const T a = at(i), b = at(i + step), c = at(i + 2 * step), d = at(i + 3 * step);
-      add(a, own, total);
-      add(b, own, total);
-      add(c, own, total);
-      add(d, own, total);
-    }
-    for (; i < stop; i += step)
-      add(at(i), own, total);
-
-    for (unsigned k = 0; k < own_size; ++k) { // In halves of 32 bits, so that 2^30 threads can add.
-      if (own[k] == 0) continue;
-      atomic_add(total + k, static_cast<std::uint32_t>(own[k]));
-      atomic_add(total + k + 32 / sum::digit_bits, static_cast<std::uint64_t>(own[k] >> 32));
-    }
-  }
-
-  __host__ __device__ T at(std::size_t i) const { return in[static_cast<std::ptrdiff_t>(i)]; }
-
-  __host__ __device__ static void add(T value, std::int64_t* own, std::uint64_t* total) {
-    const bits all = sum::format::bits_of(value);
-    const bool is_negative = all >> (8 * sizeof(T) - 1) != 0;
-    const auto exponent = static_cast<unsigned>(all >> sum::fraction_bits) & sum::top_exponent;
-    const bits fraction = all & ((bits{1} << sum::fraction_bits) - 1);
-    if (exponent == sum::top_exponent)
-      return atomic_add(total + sum::digits + (fraction != 0 ? 2 : is_negative), 1);
-
-    const auto magnitude = static_cast<std::make_signed_t<bits>>(
-        exponent != 0 ? fraction | bits{1} << sum::fraction_bits : fraction);
-    const std::int64_t mantissa = is_negative ? -magnitude : magnitude;
-    const unsigned place = exponent != 0 ? exponent - 1 : 0, k = place / sum::digit_bits,
-                   shift = place % sum::digit_bits;
+    const unsigned place = (exponent > 1 ? exponent : 1) - 1, shift = place % sum::digit_bits;
+    const auto size =
+        static_cast<std::make_signed_t<bits>>(magnitude - (bits{place} << sum::fraction_bits));
+    const auto mantissa = is_negative ? -size : size;
+    limb = place / sum::digit_bits;
     if constexpr (sizeof(T) < 8) {
-      own[k] += mantissa << shift;
+      low = std::int64_t{mantissa} * (1 << shift);
     } else {
-      own[k] += static_cast<std::uint32_t>(mantissa) << shift;
-      own[k + 1] += mantissa >> (32 - shift);
+      low = static_cast<std::uint32_t>(mantissa) << shift;
+      high = mantissa >> (32 - shift);
     }
   }
 };

@@ -11,11 +11,14 @@
 //   select_flagged(on, n, in, flags, out, kept)
 //   reduce_runs<Sum>(on, n, keys, values, equal, op, run_keys, sums, runs)
 //   reduce_each_row(on, n, rows, mean_length, out, init, op)   A row has size() and [i].
-//   count_bins(on, n, bin_of_item, bins, totals)          Adds to the totals.
+//   find_flagged(on, n, flags, wanted, base, first)       Lowers *first to base + i for a hit at i.
+//   count_bins(on, n, in, bin_of, bins, totals)           Adds to the totals.
 //   sum_items_exactly(on, n, in, result)
 //   sort_workspace_bytes(on, buffers, less), sort_items(on, buffers, workspace, bytes, less)
+//   merge_runs(on, buffers, begin, middle, end, less)     Into the other buffer.
 #pragma once
 
+#include <algorithm>
 #include <yoke/detail/range/iterators.hpp>
 #include <yoke/range/chunk.hpp>
 
@@ -28,6 +31,12 @@ struct on_gpu {
 
 struct on_cpu {
   shard& s;
+
+  /// Returns the number of blocks for `n` items: one for each thread that is worth starting.
+  [[nodiscard]] std::size_t blocks(std::size_t n) const {
+    return std::clamp<std::size_t>(n / 2048, 1,
+                                   static_cast<std::size_t>(access::device_of(s).info.threads));
+  }
 };
 
 /// Calls `f(on_gpu{s})` or `f(on_cpu{s})`. Only those that this program can have are compiled.

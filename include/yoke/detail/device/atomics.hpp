@@ -17,5 +17,12 @@ __host__ __device__ inline void atomic_add(std::uint64_t* total, std::uint64_t a
 #endif
 }
 
+/// Makes `least` at most `value`, on the host.
+inline void atomic_lower(std::size_t& least, std::size_t value) {
+  const std::atomic_ref shared(least);
+  for (std::size_t seen = shared; value < seen && !shared.compare_exchange_weak(seen, value);) {
+  }
+}
+
 } // namespace YOKE_ABI
 } // namespace yoke::detail
