@@ -1,8 +1,12 @@
+// CUB's histogram has private bins only up to 256, and would round the edges in its own way.
 #pragma once
 
 #include <yoke/detail/cuda/cub_call.hpp>
-#include <yoke/detail/math/atomic_add.hpp>
+#include <yoke/detail/device/atomics.hpp>
 #include <yoke/detail/math/binning.hpp>
+#include <yoke/detail/range/iterators.hpp>
+
+#include <algorithm>
 
 #if YOKE_GPU_KERNELS
 namespace yoke::detail {
@@ -10,38 +14,74 @@ inline namespace YOKE_ABI {
 
 inline constexpr std::uint32_t histogram_threads = 256;
 
-/// Each block counts `tile` samples, and if `IsPrivate` does so in shared memory first. CUB's
-/// histogram has private bins only up to 256, and would round the edges in its own way.
-template <bool IsPrivate, class Bins>
-__global__ void __launch_bounds__(histogram_threads)
-    histogram_kernel(Bins samples, std::uint32_t n, std::uint32_t tile, std::uint32_t bins,
-                     std::uint64_t* totals) {
-  extern __shared__ std::uint32_t yoke_bin_counts[]; // NOLINT(*-avoid-c-arrays)
-  for (std::uint32_t b = threadIdx.x; IsPrivate && b < bins; b += histogram_threads)
-    yoke_bin_counts[b] = 0;
-  __syncthreads();
-  const std::uint32_t first = blockIdx.x * tile, end = first + tile < n ? first + tile : n;
-#pragma unroll 4
-  for (std::uint32_t i = first + threadIdx.x; i < end; i += histogram_threads) {
-    const std::uint32_t bin = item(samples, i);
-    if (bin == no_bin) continue;
-    IsPrivate ? static_cast<void>(atomicAdd(&yoke_bin_counts[bin], 1U))
-              : atomic_add(totals + bin, 1);
+/// Calls `f` for this thread's part of samples [first, end). Memory is read 16 bytes at a time.
+template <class In, class F>
+__device__ void for_each_sample(In in, std::uint32_t first, std::uint32_t end, F f) {
+  using T = iter_value<In>;
+  if constexpr (std::is_pointer_v<In>) {
+    constexpr std::uint32_t width = 16 / sizeof(T);
+    struct alignas(16) pack {
+      T samples[width]; // NOLINT(*-avoid-c-arrays)
+    };
+    const auto skew =
+        static_cast<std::uint32_t>(-reinterpret_cast<std::uintptr_t>(in + first) % 16 / sizeof(T));
+    const std::uint32_t head = min(skew, end - first), packs = (end - first - head) / width;
+    if (threadIdx.x < head) f(in[first + threadIdx.x]);
+#pragma unroll 2
+    for (std::uint32_t i = threadIdx.x; i < packs; i += histogram_threads) {
+      const pack loaded = reinterpret_cast<const pack*>(in + first + head)[i];
+#pragma unroll
+      for (const T sample : loaded.samples)
+        f(sample);
+    }
+    first += head + packs * width;
   }
-  __syncthreads();
-  for (std::uint32_t b = threadIdx.x; IsPrivate && b < bins; b += histogram_threads)
-    if (yoke_bin_counts[b] != 0) atomic_add(totals + b, yoke_bin_counts[b]);
+#pragma unroll(std::is_pointer_v<In> ? 1 : 4)
+  for (std::uint32_t i = first + threadIdx.x; i < end; i += histogram_threads)
+    f(static_cast<T>(item(in, i)));
 }
 
-template <class Bins>
-void count_bins(on_gpu on, std::size_t n, Bins samples, std::size_t bins, std::uint64_t* totals) {
-  const std::size_t private_bins = bins <= 8192 ? bins : 0; // More than that rarely collide.
+/// Each block counts `tile` samples in `slots` counters of its own, or with none straight into the
+/// totals. Bytes are counted by value, and binned afterwards.
+template <bool IsPrivate, class In, class BinOf>
+__global__ void __launch_bounds__(histogram_threads)
+    histogram_kernel(In in, BinOf bin_of, std::uint32_t n, std::uint32_t tile, std::uint32_t slots,
+                     std::uint64_t* totals) {
+  using T = iter_value<In>;
+  extern __shared__ std::uint32_t yoke_bin_counts[]; // NOLINT(*-avoid-c-arrays)
+  for (std::uint32_t b = threadIdx.x; b < slots; b += histogram_threads)
+    yoke_bin_counts[b] = 0;
+  __syncthreads();
+  for_each_sample(in, blockIdx.x * tile, min((blockIdx.x + 1) * tile, n), [&](T sample) {
+    if constexpr (sizeof(T) == 1) {
+      atomicAdd(&yoke_bin_counts[static_cast<std::uint8_t>(sample)], 1U);
+    } else if (const std::uint32_t bin = bin_of(sample); bin != no_bin) {
+      IsPrivate ? static_cast<void>(atomicAdd(&yoke_bin_counts[bin], 1U))
+                : atomic_add(totals + bin, 1);
+    }
+  });
+  __syncthreads();
+  for (std::uint32_t b = threadIdx.x; b < slots; b += histogram_threads) {
+    std::uint32_t bin = b;
+    if constexpr (sizeof(T) == 1) bin = bin_of(static_cast<T>(b));
+    if (yoke_bin_counts[b] != 0 && bin != no_bin) atomic_add(totals + bin, yoke_bin_counts[b]);
+  }
+}
+
+template <class In, class BinOf>
+void count_bins(on_gpu on, std::size_t n, In in, BinOf bin_of, std::size_t bins,
+                std::uint64_t* totals) {
+  constexpr bool is_byte = sizeof(iter_value<In>) == 1;
+  const std::size_t slots = is_byte        ? 256
+                            : bins <= 8192 ? bins
+                                           : 0; // More than that rarely collide.
   const std::size_t tile =
-      ceil_div(std::max({n / 4096, 8 * private_bins, std::size_t{8192}}), 256) * 256;
+      ceil_div(std::max({n / 4096, 8 * slots, std::size_t{8192}}), 4096) * 4096;
   const auto kernel =
-      private_bins > 0 ? histogram_kernel<true, Bins> : histogram_kernel<false, Bins>;
-  kernel<<<chunk_count(ceil_div(n, tile)), histogram_threads, private_bins * sizeof(std::uint32_t),
-           on.s.stream()>>>(samples, chunk_count(n), chunk_count(tile), chunk_count(bins), totals);
+      slots > 0 ? histogram_kernel<true, In, BinOf> : histogram_kernel<is_byte, In, BinOf>;
+  kernel<<<chunk_count(ceil_div(n, tile)), histogram_threads, slots * sizeof(std::uint32_t),
+           on.s.stream()>>>(in, bin_of, chunk_count(n), chunk_count(tile), chunk_count(slots),
+                            totals);
   check_cub(on, cudaGetLastError());
 }
 

@@ -19,23 +19,59 @@ concept sample_type = std::is_arithmetic_v<T> || is_half<T>;
 
 inline constexpr std::uint32_t most_bins = 1U << 24, no_bin = ~0U;
 
-/// Bins integers between integer bounds.
+/// Returns the upper half of a product.
+__host__ __device__ inline std::uint64_t high_product(std::uint64_t a, std::uint64_t b) {
+#ifdef __CUDA_ARCH__
+  return __umul64hi(a, b);
+#else
+  constexpr std::uint64_t low = UINT32_MAX;
+  const std::uint64_t cross = (a >> 32) * (b & low) + ((a & low) * (b & low) >> 32);
+  return (a >> 32) * (b >> 32) + (cross >> 32) + (((a & low) * (b >> 32) + (cross & low)) >> 32);
+#endif
+}
+
+/// Bins integers between integer bounds, by multiplying with bins / range in fixed point.
 template <class T>
 struct integer_bins {
   T first, last; ///< The least and the greatest sample that count.
   std::uint64_t lower, range;
-  double scale;
-  std::uint32_t bins;
+  std::uint64_t fraction; ///< Of bins / range, in units of 2^-64, rounded up.
+  std::uint32_t whole, bins;
+
+  /// Returns the bin, or `no_bin` if there is none or the range is too wide for this way.
+  [[nodiscard]] __host__ __device__ std::uint32_t guess(T sample) const {
+    const std::uint32_t offset =
+        static_cast<std::uint32_t>(sample) - static_cast<std::uint32_t>(lower);
+    const auto times = [=](std::uint64_t word) {
+      return std::uint64_t{offset} * static_cast<std::uint32_t>(word);
+    };
+    const auto part =
+        static_cast<std::uint32_t>((times(fraction >> 32) + (times(fraction) >> 32)) >> 32);
+    const auto counts = static_cast<std::uint32_t>(sample >= first) &
+                        static_cast<std::uint32_t>(sample <= last) &
+                        static_cast<std::uint32_t>(range <= 1ULL << 32);
+    return (offset * whole + part) | (counts - 1);
+  }
 
   __host__ __device__ std::uint32_t operator()(T sample) const {
+    if (range <= 1ULL << 32) return guess(sample);
     if (sample < first || sample > last) return no_bin;
     const std::uint64_t offset = static_cast<std::uint64_t>(sample) - lower;
-    // The guess is off by one at most. The remainder is exact, though both products wrap.
-    const auto guess = static_cast<std::uint32_t>(static_cast<double>(offset) * scale);
-    const auto rest = static_cast<std::int64_t>(offset * bins - range * guess);
-    return rest < 0 ? guess - 1 : guess + (static_cast<std::uint64_t>(rest) >= range);
+    // This is right or one too high. The remainder is exact, though both products wrap.
+    const auto bin = static_cast<std::uint32_t>(high_product(offset, fraction));
+    return static_cast<std::int64_t>(offset * bins - range * bin) < 0 ? bin - 1 : bin;
   }
 };
+
+/// Returns part / whole in units of 2^-64, rounded up, where part < whole <= 2^63.
+inline std::uint64_t fixed_point(std::uint64_t part, std::uint64_t whole) {
+  std::uint64_t quotient = 0;
+  for (int bit = 0; bit < 64; ++bit) {
+    quotient = 2 * quotient + 2 * part / whole;
+    part = 2 * part % whole;
+  }
+  return quotient + (part != 0 ? 1 : 0);
+}
 
 /// Bins samples of which the type or a bound is floating-point. `Real` is float or double. It gives
 /// a quick guess, and only a sample that is near an edge pays for exact arithmetic in double.
@@ -43,7 +79,23 @@ template <class Real>
 struct real_bins {
   double lower, upper, scale;
   Real quick_lower, quick_scale, tolerance, quick_bins;
-  std::uint32_t bins;
+  std::uint32_t bins, guessed_bins = 0;
+
+  /// Returns the bin, or `no_bin` if there is none or the sample is near an edge. It has no branch,
+  /// since it finds the nearest whole number by adding one so large that the fraction is rounded
+  /// off.
+  template <class T>
+  [[nodiscard]] std::uint32_t guess(T sample) const {
+    using format = float_format<Real>;
+    constexpr auto large = static_cast<Real>(std::uint64_t{3} << (format::fraction_bits - 1));
+    const Real place = (convert<Real>(sample) - quick_lower) * quick_scale;
+    const auto low = format::bits_of(place + (-Real{0.5} - tolerance) + large),
+               high = format::bits_of(place + (tolerance - Real{0.5}) + large);
+    const auto bin = low - format::bits_of(large);
+    const auto is_sure =
+        static_cast<std::uint32_t>(low == high) & static_cast<std::uint32_t>(bin < guessed_bins);
+    return static_cast<std::uint32_t>(bin) | (is_sure - 1);
+  }
 
   template <class T>
   __host__ __device__ std::uint32_t operator()(T sample) const {
@@ -94,16 +146,20 @@ auto make_bins(std::size_t bins, Lower lower, Upper upper) {
     require(std::cmp_less(low, high) && to - from <= 0x1p62);
     constexpr T least = std::numeric_limits<T>::min(), most = std::numeric_limits<T>::max();
     const std::uint64_t range = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
-    integer_bins<T> made{
-        most, least, static_cast<std::uint64_t>(low), range, count / static_cast<double>(range),
-        count};
+    integer_bins<T> made{most,
+                         least,
+                         static_cast<std::uint64_t>(low),
+                         range,
+                         fixed_point(count % range, range),
+                         static_cast<std::uint32_t>(count / range),
+                         count};
     if (std::cmp_less(as_wide_integer(most), low) || !std::cmp_less(as_wide_integer(least), high))
       return made; // No T lies between the bounds.
     made.first = std::cmp_less(low, as_wide_integer(least)) ? least : static_cast<T>(low);
     made.last = std::cmp_less(as_wide_integer(most), high) ? most : static_cast<T>(high - 1);
     return made;
   } else {
-    using real = std::conditional_t<std::is_same_v<widened_t<T>, float>, float, double>;
+    using real = std::conditional_t<std::is_same_v<T, float> || sizeof(T) <= 2, float, double>;
     require(is_finite(from) && is_finite(to) && is_within(to - from, 1e-290, 1.7e308));
     const double scale = count / (to - from);
     real_bins<real> made{from, to, scale, 0, 0, 1, static_cast<real>(count), count};
@@ -112,6 +168,7 @@ auto make_bins(std::size_t bins, Lower lower, Upper upper) {
     made.quick_scale = static_cast<real>(scale);
     made.tolerance = static_cast<real>(4.0 * std::numeric_limits<real>::epsilon() * count +
                                        2 * std::abs(from - made.quick_lower) * scale);
+    made.guessed_bins = made.tolerance < 0.25 ? count : 0;
     return made;
   }
 }
