@@ -178,6 +178,12 @@ struct access {
     return {d, place, planned_bytes};
   }
   static device& device_of(const shard& s) { return s.device_; }
+#if YOKE_GPU_KERNELS
+  template <class Shard>
+  static auto gpu_policy(Shard& s) {
+    return thrust::cuda::par_nosync(shard::allocator{&s}).on(s.stream());
+  }
+#endif
   static std::size_t peak_scratch(const shard& s) { return s.most_asked_for_; }
   static const placement& place_of(const shard& s) { return s.place_; }
 

@@ -6,8 +6,6 @@
 #include <yoke/detail/cuda/sort.hpp>
 #include <yoke/detail/math/orders.hpp>
 
-#include <thrust/merge.h>
-
 #include <algorithm>
 #include <vector>
 
@@ -113,28 +111,13 @@ private:
   void merge(shard& s, buffers& b, std::vector<std::size_t> ends) const {
     while (ends.size() > 1) {
       std::vector<std::size_t> merged;
-      for (std::size_t i = 0, begin = 0; i < ends.size(); i += 2, begin = merged.back())
-        merge_two(s, b, begin, ends[i],
-                  merged.emplace_back(ends[std::min(i + 1, ends.size() - 1)]));
+      for (std::size_t i = 0, begin = 0; i < ends.size(); i += 2, begin = merged.back()) {
+        const std::size_t end = merged.emplace_back(ends[std::min(i + 1, ends.size() - 1)]);
+        on_backend(s, [&](auto on) { merge_runs(on, b, begin, ends[i], end, less_); });
+      }
       ends = std::move(merged);
       b.current ^= 1;
     }
-  }
-
-  void merge_two(shard& s, const buffers& b, std::size_t begin, std::size_t middle,
-                 std::size_t end) const {
-    const K* const k = b.keys[b.current];
-    [[maybe_unused]] const auto* const v = b.values[b.current];
-    s.visit([&](auto policy) {
-      if constexpr (buffers::has_values) {
-        thrust::merge_by_key(policy, k + begin, k + middle, k + middle, k + end, v + begin,
-                             v + middle, b.keys[b.current ^ 1] + begin,
-                             b.values[b.current ^ 1] + begin, less_);
-      } else {
-        thrust::merge(policy, k + begin, k + middle, k + middle, k + end,
-                      b.keys[b.current ^ 1] + begin, less_);
-      }
-    });
   }
 };
 

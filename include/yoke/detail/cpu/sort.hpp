@@ -1,18 +1,19 @@
-// A stable merge sort for a CPU device.
+// Stable sorts for a CPU device.
 //
 // Thrust's and the standard library's take their temporary memory from malloc, which is outside the
-// budget and is not aligned for types such as __m256d. This one uses the spare that it is given.
+// budget and is not aligned for types such as __m256d. These use the spare that they are given.
 #pragma once
 
-#include <yoke/detail/range/backends.hpp>
+#include <yoke/detail/cpu/merge.hpp>
+#include <yoke/detail/math/orders.hpp>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
+#include <utility>
+#include <vector>
 
 #if YOKE_HAS_CPU
-#include <thrust/execution_policy.h>
-#include <thrust/merge.h>
-
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
@@ -21,30 +22,79 @@ std::size_t sort_workspace_bytes(on_cpu /*on*/, sort_buffers<K, V>& b, Less /*le
   return b.spare_bytes();
 }
 
-template <class K, class V, class Less>
-void sort_items(on_cpu /*on*/, sort_buffers<K, V>& b, std::byte* /*workspace*/,
-                std::size_t /*bytes*/, Less less) {
+/// Sorts by one digit at a time, from the lowest. A digit that all keys share is skipped.
+template <class Order, class K, class V>
+void radix_sort(on_cpu on, sort_buffers<K, V>& b) {
+  constexpr unsigned digit_bits = sizeof(K) > 2 ? 11 : 8;
+  constexpr std::size_t digits = std::size_t{1} << digit_bits;
   const std::size_t n = b.count;
-  const auto merge_pair = [&b, n, less](std::size_t from, std::size_t begin, std::size_t run) {
-    const std::size_t middle = std::min(begin + run, n), end = std::min(middle + run, n);
-    const K* const k = b.keys[from];
-    if constexpr (sort_buffers<K, V>::has_values) {
-      thrust::merge_by_key(thrust::seq, k + begin, k + middle, k + middle, k + end,
-                           b.values[from] + begin, b.values[from] + middle,
-                           b.keys[from ^ 1] + begin, b.values[from ^ 1] + begin, less);
-    } else {
-      std::merge(k + begin, k + middle, k + middle, k + end, b.keys[from ^ 1] + begin, less);
+  std::vector<std::array<std::size_t, digits>> places(on.blocks(n));
+  for (unsigned shift = 0; shift < 8 * sizeof(K); shift += digit_bits) {
+    const auto digit = [shift](K key) {
+      return static_cast<std::size_t>(Order::unsigned_rank(key) >> shift) % digits;
+    };
+    cpu_for_blocks(n, places.size(),
+                   [=, &places, keys = b.keys[b.current]](std::size_t block, std::size_t first,
+                                                          std::size_t last) {
+                     std::array<std::size_t, digits> counts{};
+                     for (std::size_t i = first; i < last; ++i)
+                       ++counts[digit(keys[i])];
+                     places[block] = counts;
+                   });
+    bool is_shared = false;
+    for (std::size_t d = 0, next = 0; d < digits; ++d) {
+      for (auto& of_block : places)
+        next += std::exchange(of_block[d], next);
+      is_shared = is_shared || next - places[0][d] == n;
     }
+    if (is_shared) continue;
+    cpu_for_blocks(n, places.size(),
+                   [=, &places](std::size_t block, std::size_t first, std::size_t last) {
+                     std::array<std::size_t, digits> next = places[block];
+                     const K* const from = b.keys[b.current];
+                     K* const to = b.keys[b.current ^ 1];
+                     for (std::size_t i = first; i < last; ++i) {
+                       const std::size_t at = next[digit(from[i])]++;
+                       to[at] = from[i];
+                       if constexpr (sort_buffers<K, V>::has_values)
+                         b.values[b.current ^ 1][at] = b.values[b.current][i];
+                     }
+                   });
+    b.current ^= 1;
+  }
+}
+
+template <class K, class V, class Less>
+void merge_sort(on_cpu on, sort_buffers<K, V>& b, Less less) {
+  const std::size_t n = b.count;
+  const auto merge_pair = [n, less](const sort_buffers<K, V>& from, std::size_t begin,
+                                    std::size_t run) {
+    const std::size_t end = std::min(begin + 2 * run, n);
+    merge_part(from, begin, std::min(begin + run, n), end, begin, end, less);
   };
   constexpr std::size_t block = 1 << 12; // An even number of rounds, all in the cache.
   cpu_for(ceil_div(n, block), [=](std::size_t i) {
-    for (std::size_t run = 1, from = 0; run < block; run *= 2, from ^= 1)
+    sort_buffers<K, V> own = b;
+    for (std::size_t run = 1; run < block; run *= 2, own.current ^= 1)
       for (std::size_t at = i * block; at < std::min(n, (i + 1) * block); at += 2 * run)
-        merge_pair(from, at, run);
+        merge_pair(own, at, run);
   });
-  for (std::size_t run = block; run < n; run *= 2, b.current ^= 1)
-    cpu_for(ceil_div(n, 2 * run),
-            [=, from = b.current](std::size_t pair) { merge_pair(from, pair * 2 * run, run); });
+  for (std::size_t run = block; run < n; run *= 2, b.current ^= 1) {
+    if (n / run >= 8 * on.blocks(n)) {
+      cpu_for(ceil_div(n, 2 * run), [=](std::size_t pair) { merge_pair(b, pair * 2 * run, run); });
+      continue;
+    }
+    for (std::size_t at = 0; at < n; at += 2 * run)
+      merge_runs(on, b, at, std::min(at + run, n), std::min(at + 2 * run, n), less);
+  }
+}
+
+template <class K, class V, class Less>
+void sort_items(on_cpu on, sort_buffers<K, V>& b, std::byte* /*workspace*/, std::size_t /*bytes*/,
+                Less less) {
+  if constexpr (is_radix_order<K, Less>)
+    if (b.count >= 1024) return radix_sort<Less>(on, b);
+  merge_sort(on, b, less);
 }
 
 } // namespace YOKE_ABI

@@ -6,6 +6,7 @@
 #if YOKE_GPU_KERNELS
 #include <cub/device/device_merge_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
+#include <thrust/merge.h>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
@@ -56,6 +57,21 @@ void sort_items(on_gpu on, sort_buffers<K, V>& b, std::byte* workspace, std::siz
                 Less less) {
   const std::size_t skipped = is_radix_order<K, Less> ? b.spare_bytes() : 0;
   check_cub(on, cub_sort(workspace + skipped, bytes -= skipped, b, less, on.s.stream()));
+}
+
+template <class K, class V, class Less>
+void merge_runs(on_gpu on, const sort_buffers<K, V>& b, std::size_t begin, std::size_t middle,
+                std::size_t end, Less less) {
+  const K* const k = b.keys[b.current];
+  [[maybe_unused]] const auto* const v = b.values[b.current];
+  K* const to = b.keys[b.current ^ 1] + begin;
+  const auto policy = access::gpu_policy(on.s);
+  if constexpr (sort_buffers<K, V>::has_values) {
+    thrust::merge_by_key(policy, k + begin, k + middle, k + middle, k + end, v + begin, v + middle,
+                         to, b.values[b.current ^ 1] + begin, less);
+  } else {
+    thrust::merge(policy, k + begin, k + middle, k + middle, k + end, to, less);
+  }
 }
 
 } // namespace YOKE_ABI

@@ -24,6 +24,14 @@ struct radix_order {
       return key;
     }
   }
+  /// Returns a number whose lowest 8 * sizeof(K) bits rise in this order.
+  static auto unsigned_rank(K key) {
+    using bits = std::conditional_t<sizeof(K) == 8, std::uint64_t, std::uint32_t>;
+    constexpr bits middle = std::is_unsigned_v<K> ? 0 : bits{1} << (8 * sizeof(K) - 1);
+    const bits rising = static_cast<bits>(rank(key)) + middle;
+    return Descending ? ~rising : rising;
+  }
+
   __host__ __device__ bool operator()(K a, K b) const {
     return Descending ? rank(b) < rank(a) : rank(a) < rank(b);
   }
