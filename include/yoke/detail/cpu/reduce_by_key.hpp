@@ -1,25 +1,38 @@
 #pragma once
 
+#include <yoke/detail/cpu/select.hpp>
 #include <yoke/detail/range/runs.hpp>
+
+#include <vector>
 
 #if YOKE_HAS_CPU
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// It runs on one thread. Thrust's parallel version needs several temporaries of length n.
+/// Each thread reduces the runs that start in its block. Thrust's parallel version needs several
+/// temporaries of length n.
 template <class Sum, class Keys, class Values, class Equal, class Op, class RunKeys, class Sums>
-void reduce_runs(on_cpu /*on*/, std::size_t n, Keys keys, Values values, Equal equal, Op op,
+void reduce_runs(on_cpu on, std::size_t n, Keys keys, Values values, Equal equal, Op op,
                  RunKeys run_keys, Sums sums, std::size_t* runs) {
-  const auto starts = run_starts(keys, {}, returning<bool>(equal));
-  std::size_t count = 0;
-  for (std::size_t i = 0; i < n; ++count) {
-    store(run_keys, count, item(keys, i));
-    Sum sum = item(values, i);
-    for (++i; i < n && !item(starts, i); ++i)
-      sum = op(sum, item(values, i));
-    store(sums, count, sum);
-  }
-  *runs = count;
+
+  const run_end_at<Keys, decltype(returning<bool>(equal))> ends_run{keys, returning<bool>(equal)};
+  const std::vector<std::size_t> before = flags_before(n, on.blocks(n), tabulated<bool>(ends_run));
+  cpu_for_blocks(n, before.size(), [=, &before](std::size_t b, std::size_t i, std::size_t last) {
+    std::size_t run = before[b];
+    if (i > 0 && !ends_run(i - 1)) { // An earlier block has this run.
+      while (++i < last && !ends_run(i - 1)) {
+      }
+      ++run;
+    }
+    for (; i < last; ++run) {
+      store(run_keys, run, item(keys, i));
+      Sum sum = item(values, i);
+      for (++i; i < n && !ends_run(i - 1); ++i)
+        sum = op(sum, item(values, i));
+      store(sums, run, sum);
+    }
+    if (last == n) *runs = run;
+  });
 }
 
 } // namespace YOKE_ABI

@@ -18,6 +18,18 @@ struct starts_run {
   }
 };
 
+/// Whether the next element starts a run. The last element must not be read.
+template <class In, class Equal>
+struct run_end_at {
+  In in;
+  Equal equal;
+
+  __host__ __device__ bool operator()(std::size_t i) const {
+    using T = iter_value<In>;
+    return !equal(static_cast<T>(item(in, i)), static_cast<T>(item(in, i + 1)));
+  }
+};
+
 /// Reads whether each element starts a run of equal ones. `before` is the element ahead of them.
 template <class In, class Equal>
 auto run_starts(In in, seed<iter_value<In>> before, Equal equal) {
