@@ -36,4 +36,30 @@ TEST_CASE("no kernel may start early on Hopper") {
   CHECK(x.to_host() == v);
 }
 
+struct is_negative {
+  __host__ __device__ bool operator()(int v) const { return v < 0; }
+};
+
+TEST_CASE("min_element makes no second trip, and a search skips the blocks after a hit") {
+  if (!on_rig("2xt4")) return;
+  yoke::device_pool<yoke::equal_split> pool(options(2));
+  std::vector<int> v(400'000, 1);
+  const auto cost_of = [&](const char* counter, auto call) {
+    const yoke::sharded_vector x(pool, v);
+    pool.wait();
+    const double before = count_all(2, counter);
+    static_cast<void>(call(x));
+    return count_all(2, counter) - before;
+  };
+  const auto least = [&](const auto& x) { return yoke::min_element(pool, x); };
+  const auto sum = [&](const auto& x) { return yoke::reduce(pool, x); };
+  CHECK(cost_of("kernels", least) == cost_of("kernels", sum));
+  CHECK(cost_of("host_waits", least) == cost_of("host_waits", sum));
+
+  const auto search = [&](const auto& x) { return yoke::any_of(pool, x, is_negative{}); };
+  const double with_no_hit = cost_of("instructions", search);
+  v[5] = v[200'005] = -1;
+  CHECK(cost_of("instructions", search) < with_no_hit / 3);
+}
+
 } // namespace test::kernels

@@ -27,7 +27,12 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   std::vector<chunk_result<candidate<T, std::size_t>>> all;
   for (const auto& [begin, best] : found.parts)
     all.push_back({begin, {best.value, begin + best.index}});
-  accumulate(pool, found.device, all, choose);
+  if constexpr ((is_plain && is_number<T>) || is_host_device_lambda<Less>) {
+    running_total<better<portable_t<Less>, Largest, is_plain>>{{portable(less)}}(all.data(),
+                                                                                 all.size());
+  } else {
+    accumulate(pool, found.device, all, choose);
+  }
   return all.empty() || (is_plain && is_nan(all.back().value.value)) ? 0 : all.back().value.index;
 }
 

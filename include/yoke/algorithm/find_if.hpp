@@ -1,28 +1,48 @@
 #pragma once
 
-#include <yoke/detail/algorithm/reduce.hpp>
-#include <yoke/views/transform.hpp>
-#include <yoke/views/zip.hpp>
+#include <yoke/detail/cpu/find.hpp>
+#include <yoke/detail/cuda/find.hpp>
+#include <yoke/detail/range/accepts.hpp>
+#include <yoke/detail/range/shard_operations.hpp>
+#include <yoke/range/chunk_loop.hpp>
+
+#include <algorithm>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-struct index_if {
-  bool wanted;
-  __host__ __device__ std::size_t operator()(std::size_t index, bool found) const {
-    return found == wanted ? index : SIZE_MAX;
-  }
-};
-
-/// The first index at which `pred` is `wanted`, or the size.
+/// Returns the first index at which `pred` is `wanted`, or the size. If `any_will_do`, it may
+/// return a later one.
 template <class In, class Predicate>
 std::size_t find_first(pool_base& pool, const char* label, const In& in, Predicate pred,
-                       bool wanted) {
-  const std::size_t n = std::size(in);
-  const auto tested = views::zip(indices(n), views::transform<bool>(in, pred));
-  return *reduce_range<std::size_t>(pool, work_key::of<void(model_t<In>, Predicate)>(label),
-                                    views::transform(tested, index_if{wanted}), n,
-                                    ::cuda::minimum<>{});
+                       bool wanted, bool any_will_do) {
+  builtin_loop loop(pool, work_key::of<void(model_t<In>, Predicate)>(label));
+  const auto source = loop.reads(in);
+  std::pmr::vector<std::size_t> by_device(pool.size(), SIZE_MAX, &runtime_of(pool).heap());
+  const auto take_news = [&](chunk& c) {
+    finish_downloads(c);
+    if (const std::size_t hit = by_device[c.device()]; hit != SIZE_MAX)
+      loop.stop_at(any_will_do ? 0 : hit);
+  };
+  pass_options options;
+  options.waits = true;
+  options.finish = [&](chunk& c) { take_news(c); };
+  options.max_items =
+      (std::size_t{has_gpu ? 256 : 16} << 20) / std::max<std::size_t>(sizeof(value_t<In>), 4);
+  loop.start_with_chunks_of(options.max_items / 16);
+  const auto search = [&](chunk& c) {
+    auto* const first = c.carry<std::size_t>();
+    if (c.pass() == 0) access::device_of(c).main.fill(first, std::byte{0xFF}, sizeof *first);
+    on_backend(c, [&](auto on) {
+      find_flagged(on, c.size(), mapped<bool>(source(c), pred), wanted, c.begin(), first);
+    });
+    // A GPU's news is one chunk old, so that it never waits for the host.
+    if (c.kind() == device_kind::gpu) take_news(c);
+    c.download(&by_device[c.device()], first);
+    if (c.kind() == device_kind::cpu) take_news(c);
+  };
+  loop.run(search, options);
+  return std::min(*std::min_element(by_device.begin(), by_device.end()), loop.size());
 }
 
 } // namespace YOKE_ABI
@@ -33,23 +53,23 @@ inline namespace YOKE_ABI {
 
 /// Returns the index of the first element that satisfies `pred`, or the size if none does.
 ///
-/// It reads every element, and streams a host range through the devices. Waits for the result.
-/// Throws what chunk_loop::run throws.
+/// It stops soon after a hit, though `pred` may see some later elements. A host range is streamed
+/// through the devices. Waits for the result. Throws what chunk_loop::run throws.
 template <input_range In, detail::element_functor<bool, In> Predicate>
 [[nodiscard]] std::size_t find_if(pool_base& pool, const In& in, Predicate pred) {
-  return detail::find_first(pool, "find_if", in, pred, true);
+  return detail::find_first(pool, "find_if", in, pred, true, false);
 }
 
 /// Returns whether any element satisfies `pred`. It reads, waits and throws as find_if does.
 template <input_range In, detail::element_functor<bool, In> Predicate>
 [[nodiscard]] bool any_of(pool_base& pool, const In& in, Predicate pred) {
-  return detail::find_first(pool, "any_of", in, pred, true) != std::size(in);
+  return detail::find_first(pool, "any_of", in, pred, true, true) != std::size(in);
 }
 
 /// Returns whether every element satisfies `pred`. It reads, waits and throws as find_if does.
 template <input_range In, detail::element_functor<bool, In> Predicate>
 [[nodiscard]] bool all_of(pool_base& pool, const In& in, Predicate pred) {
-  return detail::find_first(pool, "all_of", in, pred, false) == std::size(in);
+  return detail::find_first(pool, "all_of", in, pred, false, true) == std::size(in);
 }
 
 YOKE_ACCEPTS(find_if, YOKE_RANGE_AND_PREDICATE);

@@ -44,8 +44,8 @@ struct device_properties {
 /// All that algorithms, containers and clusters may ask of a pool. Containers share ownership of
 /// it, and so may outlive the pool.
 ///
-/// The caller must hold the lock for every function but `lock`, `size`, `owns`, `advance` and
-/// `join_later`.
+/// The caller must hold the lock for every function but `lock`, `size`, `owns`, `advance`,
+/// `discard_timing` and `join_later`.
 class runtime : public std::enable_shared_from_this<runtime> {
 public:
   /// Starts the devices.
@@ -95,6 +95,9 @@ public:
   /// Adds `items` to the progress of the job that is running. Returns false once that has failed.
   /// Only a body with `job_options::reports_progress` calls it.
   bool advance(std::size_t items);
+
+  /// Says, from a body, that the job which is running will not do all of its work.
+  void discard_timing() noexcept;
 
   /// Runs `body` once, untimed and with an empty shard, on each device that has items in `which`.
   /// If it `waits`, the stream work of those devices has ended when it returns. The body is yoke's

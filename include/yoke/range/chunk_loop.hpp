@@ -153,6 +153,15 @@ inline namespace YOKE_ABI {
 struct builtin_loop : chunk_loop {
   builtin_loop(pool_base& pool, work_key key) : chunk_loop(pool, std::move(key), true) {}
 
+  /// Makes each device's first chunk at most this long, and each later one at most four times the
+  /// last.
+  void start_with_chunks_of(std::size_t items) {
+    runner_.first_chunk_items = std::max<std::size_t>(items, 1);
+  }
+
+  /// Skips the chunks from `item` on. Any body may call it.
+  void stop_at(std::size_t item) { runner_.stop_at(item); }
+
   [[nodiscard]] std::size_t mean_row_length(const chunk& c) const {
     return runner_.mean_row_length(c.begin(), c.end());
   }

@@ -107,6 +107,8 @@ inline constexpr bool is_standard =
 #ifdef __NVCC__
 template <class F>
 inline constexpr bool is_device_lambda = __nv_is_extended_device_lambda_closure_type(F);
+template <class F>
+inline constexpr bool is_host_device_lambda = __nv_is_extended_host_device_lambda_closure_type(F);
 /// Whether host code cannot see what F returns.
 template <class F>
 inline constexpr bool hides_result_type =
@@ -114,6 +116,8 @@ inline constexpr bool hides_result_type =
 #else
 template <class F>
 inline constexpr bool is_device_lambda = false;
+template <class F>
+inline constexpr bool is_host_device_lambda = false;
 template <class F>
 inline constexpr bool hides_result_type = false;
 #endif

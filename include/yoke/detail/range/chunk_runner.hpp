@@ -1,6 +1,7 @@
 // The part of chunk_loop that does not depend on the types of its ranges.
 #pragma once
 
+#include <yoke/detail/device/atomics.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/range/staging_ring.hpp>
 #include <yoke/pool/work_key.hpp>
@@ -17,6 +18,8 @@ inline namespace YOKE_ABI {
 
 class chunk_runner {
 public:
+  std::size_t first_chunk_items = SIZE_MAX;
+
   /// It holds the pool's lock for as long as it lives.
   chunk_runner(pool_base& pool, work_key key, bool is_builtin);
 
@@ -50,6 +53,11 @@ public:
     return 1;
   }
 
+  void stop_at(std::size_t item) {
+    atomic_lower(stop_, item);
+    pool_.discard_timing();
+  }
+
   const partition& fixed_partition();
 
   void run(function_ref<void(chunk&)> body, const pass_options& options);
@@ -65,6 +73,7 @@ private:
   partition planned_;
   run_result* result_ = nullptr;
   bool has_host_output_ = false;
+  std::size_t stop_ = SIZE_MAX;
   void (*fetch_halos_)(chunk_runner&, const partition& running) = nullptr;
 
   void require_unstarted() const;
@@ -237,12 +246,14 @@ YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_o
     throw invalid_argument("pass_options::max_items is 0. It must be at least 1.");
   options.last_items == SIZE_MAX ? start() : static_cast<void>(fixed_partition());
   struct device_pass {
-    std::size_t max_items = 0, chunks = 0;
+    std::size_t max_items = 0, growing = 0, chunks = 0;
     staging_ring ring;
   };
   std::pmr::vector<device_pass> passes(devices(), &pool_.heap());
-  for (std::size_t d = 0; d < passes.size(); ++d)
+  for (std::size_t d = 0; d < passes.size(); ++d) {
     passes[d].max_items = chunk_items(d, options);
+    passes[d].growing = first_chunk_items;
+  }
 
   const bool reports = is_streamed() && !options.is_preparation;
   const bool downloads = has_host_output_ && !options.is_preparation;
@@ -257,8 +268,9 @@ YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_o
     chunk_state& state = states_[d.index];
     const bool streams = is_streamed() && d.is_gpu();
     std::size_t at = piece.end() - std::min(piece.size(), options.last_items);
-    for (std::size_t end = 0; at < piece.end(); at = end) {
-      end = at + std::min(pass.max_items, piece.end() - at);
+    for (std::size_t end = 0; at < std::min(piece.end(), std::atomic_ref(stop_).load()); at = end) {
+      end = at + std::min({pass.max_items, pass.growing, piece.end() - at});
+      pass.growing = saturating_product(pass.growing, 4);
       for (std::size_t i = 0; i < operands_.size(); ++i) {
         const operand& o = operands_[i];
         state.operands[i] =

@@ -19,6 +19,8 @@ inline namespace YOKE_ABI {
 /// The state of one job while its bodies run. Each device's thread calls `run_on`.
 class execution {
 public:
+  std::atomic<bool> is_cut_short{false}; ///< If so, its time says nothing of the devices' speeds.
+
   /// `log` is null for a call that is not timed, and `record` for a job that never is. With no
   /// `scheduler`, each device takes its share of `shares`.
   execution(const job& what, const work_key& key, const partition& shares,

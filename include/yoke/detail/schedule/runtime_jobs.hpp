@@ -90,6 +90,7 @@ YOKE_INLINE run_result runtime::run(const job& j) {
     if (log != nullptr) collector_->discard();
     throw;
   }
+  if (log != nullptr && bodies.is_cut_short) log->is_timed = false;
   if (record != nullptr) {
     record->add_call(now, j.work);
     if (options.is_resident) {
@@ -106,6 +107,8 @@ YOKE_INLINE run_result runtime::run(const job& j) {
   if (log == nullptr || !is_timed) result.timings.clear(); // They are those of an earlier call.
   return result;
 }
+
+YOKE_INLINE void runtime::discard_timing() noexcept { current_->is_cut_short = true; }
 
 YOKE_INLINE bool runtime::advance(std::size_t items) { return current_->advance(items); }
 
