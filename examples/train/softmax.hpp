@@ -2,6 +2,11 @@
 #pragma once
 
 #include "dataset.hpp"
+#ifdef YOKE_BACKEND_HOST
+#include "cpu_kernels.hpp"
+#else
+#include "gpu_kernels.hpp"
+#endif
 
 #include <yoke/yoke.hpp>
 
@@ -19,7 +24,7 @@ public:
   /// A batch that is too large for a device is taken in micro-batches.
   [[nodiscard]] yoke::workload batch_of(std::size_t items, const char* name) const {
     return {.items = items,
-            .bytes_per_item = features_ + 1 + (classes_ + 1) * sizeof(float),
+            .bytes_per_item = features_ + 1 + classes_ * sizeof(float),
             .multi_pass = true,
             .name = name};
   }
@@ -32,10 +37,10 @@ public:
   template <class Team>
   void step(Team& team, const dataset& data, std::size_t first, std::size_t count, float rate) {
     const yoke::partition used = team.run(batch_of(count, "training step"), [&](yoke::shard& s) {
-      const piece p = forward(s, data, first, ahead_);
+      const piece p = upload(s, data, first);
+      forward(s, p, ahead_.on(s).data(), score::loss, loss_.on(s).data());
       // A mean of the devices' means would be wrong.
-      add_gradient(s, p, 1.0F / static_cast<float>(count));
-      add_scores(s, p, loss_);
+      add_gradient(s, p, 1.0F / static_cast<float>(count), gradient_.on(s).data());
     });
     finish_step();
     std::swap(gradient_, arriving_);
@@ -53,8 +58,9 @@ public:
   template <class Team>
   double accuracy(Team& team, const dataset& data) {
     finish_step();
-    team.run(batch_of(data.size(), "test"),
-             [&](yoke::shard& s) { add_scores(s, forward(s, data, 0, weights_, true), hits_); });
+    team.run(batch_of(data.size(), "test"), [&](yoke::shard& s) {
+      forward(s, upload(s, data, 0), weights_.on(s).data(), score::hit, hits_.on(s).data());
+    });
     return take(team, hits_) / static_cast<double>(data.size());
   }
 
@@ -69,70 +75,6 @@ public:
   }
 
   // nvcc allows device lambdas only in public members.
-
-  struct piece {
-    cuda::std::span<std::uint8_t> pixels;
-    cuda::std::span<float> errors, scores; ///< By item and class; by item.
-  };
-
-  __host__ __device__ static float input(std::uint8_t pixel) {
-    return static_cast<float>(pixel) * (1.0F / 255) - 0.3F;
-  }
-
-  /// An item's score is its loss, or 1 if `counts_hits` and it is classified right.
-  piece forward(yoke::shard& s, const dataset& data, std::size_t first,
-                const yoke::replicated<float>& weights, bool counts_hits = false) {
-    const std::size_t n = s.size(), features = features_, classes = classes_,
-                      begin = first + s.begin();
-    const auto pixels = s.upload(std::span(data.pixels).subspan(begin * features, n * features));
-    const auto labels = s.upload(std::span(data.labels).subspan(begin, n));
-    const auto errors = s.scratch<float>(n * classes), scores = s.scratch<float>(n);
-    const auto w = weights.on(s);
-    s.for_each(n * classes, [=] __host__ __device__(std::size_t t) {
-      const std::size_t i = t / classes, c = t % classes;
-      float logit = w[features * classes + c];
-      for (std::size_t k = 0; k < features; ++k)
-        logit += w[k * classes + c] * input(pixels[i * features + k]);
-      errors[t] = logit;
-    });
-    s.for_each(n, [=] __host__ __device__(std::size_t i) {
-      float* const z = &errors[i * classes];
-      std::size_t best = 0;
-      for (std::size_t c = 1; c < classes; ++c)
-        best = z[c] > z[best] ? c : best;
-      const float top = z[best], right = z[labels[i]];
-      float sum = 0;
-      for (std::size_t c = 0; c < classes; ++c)
-        sum += z[c] = expf(z[c] - top);
-      for (std::size_t c = 0; c < classes; ++c)
-        z[c] = z[c] / sum - (c == labels[i] ? 1.0F : 0.0F);
-      scores[i] = counts_hits ? static_cast<float>(best == labels[i]) : logf(sum) + top - right;
-    });
-    return {pixels, errors, scores};
-  }
-
-  void add_gradient(yoke::shard& s, const piece& p, float scale) {
-    const std::size_t n = s.size(), features = features_, classes = classes_;
-    const bool is_first = s.pass() == 0;
-    const auto g = gradient_.on(s);
-    s.for_each(g.size(), [=] __host__ __device__(std::size_t t) {
-      const std::size_t k = t / classes, c = t % classes;
-      float sum = 0;
-      for (std::size_t i = 0; i < n; ++i)
-        sum +=
-            p.errors[i * classes + c] * (k < features ? input(p.pixels[i * features + k]) : 1.0F);
-      g[t] = (is_first ? 0 : g[t]) + scale * sum;
-    });
-  }
-
-  static void add_scores(yoke::shard& s, const piece& p, yoke::replicated<double>& totals) {
-    const auto total = totals.on(s);
-    s.for_each(1, [=] __host__ __device__(std::size_t) {
-      for (const float score : p.scores)
-        total[0] += score;
-    });
-  }
-
   void update(yoke::shard& s, float rate) {
     const auto w = weights_.on(s), ahead = ahead_.on(s), v = velocity_.on(s), g = arriving_.on(s);
     s.for_each(w.size(), [=] __host__ __device__(std::size_t t) {
@@ -149,6 +91,16 @@ private:
   yoke::pool_base& pool_;
   yoke::ticket summing_;
   float rate_ = 0; // For the gradient that is arriving.
+
+  [[nodiscard]] piece upload(yoke::shard& s, const dataset& data, std::size_t first) const {
+    const std::size_t n = s.size(), begin = first + s.begin();
+    return {static_cast<int>(n),
+            static_cast<int>(features_),
+            static_cast<int>(classes_),
+            s.upload(std::span(data.pixels).subspan(begin * features_, n * features_)).data(),
+            s.upload(std::span(data.labels).subspan(begin, n)).data(),
+            s.scratch<float>(n * classes_).data()};
+  }
 
   /// Returns the sum of the devices' totals, and clears them.
   template <class Team>
