@@ -1,7 +1,11 @@
 find_package(benchmark REQUIRED)
 
 if(host IN_LIST YOKE_BACKENDS)
-  yoke_program(bench host SOURCES host.cpp LIBRARIES benchmark::benchmark_main)
+  find_package(TBB REQUIRED)
+  foreach(name host cpu_algorithms unequal_cpus)
+    yoke_unit(host_units ${name} host ${name}.cpp)
+  endforeach()
+  yoke_program(bench host UNITS ${host_units} LIBRARIES benchmark::benchmark_main TBB::tbb)
 endif()
 
 if(cuda IN_LIST YOKE_BACKENDS)

@@ -1,4 +1,6 @@
 // What runs on the CPU, in real time: planning, the pool's own overhead, and the host backend.
+#include "real_time.hpp"
+
 #include <yoke/yoke.hpp>
 
 #include <benchmark/benchmark.h>
@@ -12,21 +14,10 @@
 
 namespace {
 
-/// The median, over alternating trials, of the first's time over the second's.
-template <class Ours, class Theirs>
-double ratio(int trials, Ours ours, Theirs theirs) {
-  const auto seconds = [](auto& work) {
-    std::this_thread::sleep_for(
-        std::chrono::milliseconds(20)); // The other's threads stop spinning.
-    const auto start = std::chrono::steady_clock::now();
-    work();
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  };
-  std::vector<double> ratios(static_cast<std::size_t>(trials));
-  for (double& r : ratios)
-    r = seconds(ours) / seconds(theirs);
-  std::ranges::sort(ratios);
-  return ratios[ratios.size() / 2];
+/// The first's median time over the second's.
+double ratio(int trials, const bench::call& ours, const bench::call& theirs) {
+  const std::vector<double> seconds = bench::median_seconds(trials, {ours, theirs});
+  return seconds[0] / seconds[1];
 }
 
 /// With every device timed already, which is the costly case.
@@ -145,19 +136,10 @@ void over_openmp(benchmark::State& state) {
     for (std::size_t i = 0; i < n; ++i)
       out[i] = 2 * in[i] + 1;
   };
-  const auto reduce_loop = [&] {
-    float sum = 0;
-#pragma omp parallel for reduction(+ : sum)
-    for (std::size_t i = 0; i < n; ++i)
-      sum += in[i];
-    benchmark::DoNotOptimize(sum);
-  };
   for ([[maybe_unused]] auto iteration : state) {
     state.counters["transform"] = ratio(
         31, [&] { yoke::transform(pool, in, out, [](float v) { return 2 * v + 1; }); },
         transform_loop);
-    state.counters["reduce"] =
-        ratio(31, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, in)); }, reduce_loop);
   }
 }
 
