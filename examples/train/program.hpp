@@ -65,6 +65,13 @@ make_pool(const flags& given, const std::string& devices) {
                            choose_reducer(given.word("--reducer", "auto")));
 }
 
+/// Fails now if `save` would fail after the training. It leaves the file as it was.
+inline void check_writable(const std::string& path) {
+  const bool is_new = !std::filesystem::exists(std::filesystem::symlink_status(path));
+  if (!std::ofstream(path, std::ios::app)) throw std::runtime_error("cannot write " + path + ".");
+  if (is_new) std::filesystem::remove(path);
+}
+
 inline void save(const std::vector<float>& weights, const std::string& path) {
   std::ofstream file(path);
   for (const float w : weights)

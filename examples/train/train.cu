@@ -9,6 +9,7 @@ int main(int argc, char** argv) try {
     std::cout << usage;
     return 0;
   }
+  if (given.has("--save")) check_writable(given.text("--save"));
   auto pool = make_pool(given, given.text("--devices"));
   const task job(given);
   if (may_choose_devices(given, job)) keep_fastest_devices(pool, given, job, std::cout);

@@ -15,6 +15,7 @@ int main(int argc, char** argv) {
     } else {
       auto pool = make_pool(given, given.text("--devices"));
       yoke::cluster cluster(pool, MPI_COMM_WORLD);
+      if (given.has("--save") && cluster.rank() == 0) check_writable(given.text("--save"));
       std::ostream silent(nullptr);
       train(cluster, pool, task(given), given, cluster.rank() == 0 ? std::cout : silent,
             cluster.rank() == 0);

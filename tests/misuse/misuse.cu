@@ -42,7 +42,7 @@ void misuse([[maybe_unused]] yoke::pool_base& pool, [[maybe_unused]] const std::
 #elif defined(WRONG_REDUCER)      // host: route_between
   yoke::device_pool<yoke::throughput_weighted, misspelt> wrong;
 #elif defined(WRONG_OBSERVE)      // host: observe would never be called
-  (void)yoke::check_policy(observes_a_vector{});
+  yoke::device_pool<observes_a_vector> wrong;
 #elif defined(WRONG_KNOWS)        // host: knows would never be called
   yoke::device_pool<knows_not_const> wrong;
 #elif defined(WRONG_TAKE_OVER)    // host: take_over would never be called

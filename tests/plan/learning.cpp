@@ -184,4 +184,24 @@ TEST_CASE("dealing stays balanced where a piece is costly to start") {
   }
 }
 
+TEST_CASE("saving keeps a symbolic link and a file's mode, and refuses what is no file") {
+  namespace fs = std::filesystem;
+  const fs::path folder =
+      fs::temp_directory_path() / ("yoke-links-" + std::to_string(std::random_device()()));
+  fs::create_directory(folder);
+  fs::create_symlink("speeds", folder / "link");
+  const yoke::throughput_weighted policy;
+  policy.save(folder / "link");
+  fs::permissions(folder / "speeds", fs::perms::owner_read | fs::perms::owner_write);
+  policy.save(folder / "link");
+  CHECK(fs::is_symlink(folder / "link"));
+  CHECK(fs::status(folder / "speeds").permissions() ==
+        (fs::perms::owner_read | fs::perms::owner_write));
+  CHECK(fs::file_size(folder / "speeds") > 0);
+  REQUIRE(mkfifo((folder / "pipe").c_str(), 0600) == 0);
+  CHECK_ERROR(invalid_argument, "no regular file", policy.save(folder / "pipe"));
+  CHECK_ERROR(invalid_argument, "no regular file", policy.save(folder));
+  fs::remove_all(folder);
+}
+
 } // namespace test::learning

@@ -47,8 +47,8 @@ public:
   /// Returns the policy inside if its type is `Policy`, and otherwise null.
   template <partition_policy Policy>
   [[nodiscard]] Policy* target() noexcept {
-    auto* const held = dynamic_cast<detail::held_policy<Policy>*>(held_.get());
-    return held != nullptr ? &held->value : nullptr;
+    if (!held_ || held_->type() != detail::type_of<Policy>()) return nullptr;
+    return &static_cast<detail::held_policy<Policy>&>(*held_).value;
   }
   template <partition_policy Policy>
   [[nodiscard]] const Policy* target() const noexcept {

@@ -6,23 +6,24 @@
 #include <string>
 #include <utility>
 #include <vector>
+#include <yoke/detail/plan/compilation.hpp>
 
 namespace yoke {
 
 /// The base of all that yoke throws. A message says what happened and what to do.
-class error : public std::runtime_error {
+class YOKE_PER_PROCESS error : public std::runtime_error {
 public:
   explicit error(const std::string& message) : std::runtime_error("yoke: " + message) {}
 };
 
 /// A bad argument, file or policy result. The pool and its containers are unchanged.
-class invalid_argument : public error {
+class YOKE_PER_PROCESS invalid_argument : public error {
 public:
   using error::error;
 };
 
 /// The work does not fit in memory. The pool and its containers are unchanged.
-class capacity_error : public error {
+class YOKE_PER_PROCESS capacity_error : public error {
 public:
   capacity_error(const std::string& message, std::size_t needed, std::vector<std::size_t> available)
       : error(message), needed_(needed),
@@ -40,13 +41,13 @@ private:
 };
 
 /// There is no device to use, or one that was asked for cannot be used.
-class no_device_error : public error {
+class YOKE_PER_PROCESS no_device_error : public error {
 public:
   using error::error;
 };
 
 /// CUDA or NCCL failed, or a transfer passed its deadline.
-class device_error : public error {
+class YOKE_PER_PROCESS device_error : public error {
 public:
   device_error(const std::string& message, int ordinal, int code)
       : error(message), ordinal_(ordinal), code_(code) {}
@@ -61,7 +62,7 @@ private:
 };
 
 /// A progress callback stopped the call. Its outputs are partly written; the pool still works.
-class cancelled : public error {
+class YOKE_PER_PROCESS cancelled : public error {
 public:
   using error::error;
 };

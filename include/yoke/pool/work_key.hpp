@@ -1,12 +1,12 @@
 #pragma once
 
 #include <yoke/detail/plan/text.hpp>
+#include <yoke/detail/plan/type_of.hpp>
 #include <yoke/plan/workload.hpp>
 
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <typeinfo>
 
 namespace yoke {
 
@@ -22,7 +22,7 @@ struct work_key {
   /// `void(T, Op)`. It is the same in every run of a program, so saved speeds keep applying.
   template <class Key>
   [[nodiscard]] static work_key of(std::string_view label) {
-    static const std::uint64_t hash = detail::stable_hash(typeid(Key*).name());
+    static const std::uint64_t hash = detail::stable_hash(detail::type_of<Key>().name());
     return {std::string(label), hash};
   }
 

@@ -33,3 +33,13 @@
 #define YOKE_INLINE_ON_DEMAND template <class OnDemand>
 #define YOKE_ON_DEMAND_ARGUMENTS <OnDemand>
 #endif
+
+// Whatever -fvisibility says, a process has one of each YOKE_PER_PROCESS variable or type, and each
+// shared library has its own of each YOKE_PER_LIBRARY variable or function.
+#if defined(__GNUC__) && !defined(_WIN32)
+#define YOKE_PER_PROCESS __attribute__((visibility("default")))
+#define YOKE_PER_LIBRARY __attribute__((visibility("hidden")))
+#else
+#define YOKE_PER_PROCESS
+#define YOKE_PER_LIBRARY
+#endif

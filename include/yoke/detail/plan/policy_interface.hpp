@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/detail/plan/type_of.hpp>
 #include <yoke/plan/equal_split.hpp>
 #include <yoke/plan/plan.hpp>
 #include <yoke/plan/throughput_weighted.hpp>
@@ -26,6 +27,7 @@ public:
   policy_interface& operator=(const policy_interface&) = delete;
   virtual ~policy_interface() = default;
 
+  [[nodiscard]] virtual const std::type_info& type() const = 0;
   [[nodiscard]] virtual partition plan(device_span devices, const workload& work) const = 0;
   [[nodiscard]] virtual std::vector<device_cost> device_costs(device_span devices,
                                                               const workload& work) const = 0;
@@ -47,6 +49,7 @@ public:
                              std::is_same_v<Policy, equal_split>),
         value(std::move(policy)) {}
 
+  [[nodiscard]] const std::type_info& type() const override { return type_of<Policy>(); }
   [[nodiscard]] partition plan(device_span devices, const workload& work) const override {
     return yoke::plan(value, devices, work);
   }

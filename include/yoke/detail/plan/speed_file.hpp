@@ -138,19 +138,29 @@ inline speed_table read_speeds(const std::filesystem::path& path) {
   return read_speeds(in, path.string());
 }
 
-/// Writes beside the file and renames, so that a reader sees the old content or the new.
-inline void replace_file(const std::filesystem::path& path, std::string_view content) {
+/// Writes beside the file and renames, so that a reader sees the old content or the new. A symbolic
+/// link stays, and the file keeps its permissions.
+inline void replace_file(const std::filesystem::path& given, std::string_view content) {
+  std::filesystem::path path = given;
+  std::error_code problem;
+  for (int links = 0; links < 40 && std::filesystem::is_symlink(path, problem); ++links)
+    path = path.parent_path() / std::filesystem::read_symlink(path, problem);
+  const std::filesystem::file_status old = std::filesystem::symlink_status(path, problem);
+  if (std::filesystem::exists(old) && !std::filesystem::is_regular_file(old))
+    throw invalid_argument("cannot write " + given.string() +
+                           ", which is no regular file. Save to another path, or to a stream.");
+
   const auto now = std::chrono::steady_clock::now().time_since_epoch().count();
   std::filesystem::path draft = path;
   draft += text({".", static_cast<std::uint64_t>(now), "-", std::bit_cast<std::uintptr_t>(&draft)});
   std::ofstream out(draft, std::ios::binary);
+  if (std::filesystem::exists(old)) std::filesystem::permissions(draft, old.permissions(), problem);
   out << content;
   out.close();
-  std::error_code problem;
   if (out) std::filesystem::rename(draft, path, problem);
   if (out && !problem) return;
   std::filesystem::remove(draft, problem);
-  throw invalid_argument("cannot write " + path.string() +
+  throw invalid_argument("cannot write " + given.string() +
                          ". Check that its folder exists, is writable and has room.");
 }
 
