@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/container/sharded_view.hpp>
+#include <yoke/detail/container/placement.hpp>
 #include <yoke/detail/container/ragged_storage.hpp>
 #include <yoke/detail/range/iterators.hpp>
 
@@ -69,8 +70,8 @@ public:
     rows.bytes_prefix = detail::totals_access::scaled(rows.cost_prefix, sizeof(T));
     rows.items = rows.cost_prefix.size() - 1;
     rows.bytes_per_item = rows.fixed_bytes = sizeof(Offset);
-    const auto lock = detail::runtime_of(pool).lock();
-    create(pool, rows.cost_prefix, detail::place_vector(detail::runtime_of(pool), rows));
+    detail::place(detail::runtime_of(pool), rows,
+                  [&](const yoke::partition& where) { create(pool, rows.cost_prefix, where); });
     assign(values);
   }
   template <detail::host_range_of<T> R, detail::offset_range Offsets>

@@ -2,6 +2,7 @@
 
 #include <yoke/container/no_init.hpp>
 #include <yoke/container/sharded_view.hpp>
+#include <yoke/detail/container/placement.hpp>
 #include <yoke/detail/range/iterators.hpp>
 
 #include <cuda/std/mdspan>
@@ -53,9 +54,9 @@ public:
 
   /// Makes uninitialised rows.
   sharded_matrix(const pool_base& pool, std::size_t rows, std::size_t width, no_init_t /*tag*/) {
-    const auto lock = detail::runtime_of(pool).lock();
-    *this =
-        sharded_matrix(pool, detail::place_vector(pool, rows, row_bytes(width)), width, no_init);
+    detail::place(pool, rows, row_bytes(width), [&](yoke::partition where) {
+      *this = sharded_matrix(pool, std::move(where), width, no_init);
+    });
   }
   sharded_matrix(const pool_base& pool, yoke::partition rows, std::size_t width, no_init_t /*tag*/)
       : storage_(std::make_unique<detail::storage>(detail::access::inside(pool), std::move(rows),

@@ -2,6 +2,7 @@
 
 #include <yoke/container/no_init.hpp>
 #include <yoke/container/sharded_view.hpp>
+#include <yoke/detail/container/placement.hpp>
 #include <yoke/detail/container/storage.hpp>
 
 #include <cuda/std/span>
@@ -38,8 +39,9 @@ public:
 
   /// Makes `n` uninitialised elements.
   sharded_vector(const pool_base& pool, std::size_t n, no_init_t /*tag*/) {
-    const auto lock = detail::runtime_of(pool).lock();
-    *this = sharded_vector(pool, detail::place_vector(pool, n, sizeof(T)), no_init);
+    detail::place(pool, n, sizeof(T), [&](yoke::partition where) {
+      *this = sharded_vector(pool, std::move(where), no_init);
+    });
   }
   sharded_vector(const pool_base& pool, yoke::partition where, no_init_t /*tag*/)
       : sharded_vector(std::make_unique<detail::storage>(

@@ -96,14 +96,12 @@ public:
           std::string_view what, std::size_t spare = 0);
   storage(const storage&) = delete;
   storage& operator=(const storage&) = delete;
-  ~storage() {
-    if (layout_) owner->layouts().remove(*layout_);
-  }
+  ~storage();
 
   /// Makes this a vector, which shares a layout with the others that line up with it.
   void join_layout() {
     layout_ = owner->layouts().add(partition);
-    serial = layout_->member->serial;
+    serial = layout_->serial;
   }
 
   /// Returns the layout of a vector. Use it only while holding the pool's lock.
@@ -124,17 +122,6 @@ private:
   std::vector<buffer> blocks_;
   std::optional<layout_set::handle> layout_;
 };
-
-/// Returns the partition for a new container of those items: that of the oldest live vector of its
-/// length if that fits, or else the policy's.
-partition place_vector(runtime& pool, const workload& items);
-
-inline partition place_vector(const pool_base& pool, std::size_t n, std::size_t element_bytes) {
-  workload items;
-  items.items = n;
-  items.bytes_per_item = element_bytes;
-  return place_vector(runtime_of(pool), items);
-}
 
 } // namespace YOKE_ABI
 } // namespace yoke::detail
@@ -204,12 +191,14 @@ YOKE_INLINE bool has_memory(runtime& pool, const std::vector<std::size_t>& bytes
 
 YOKE_INLINE void require_memory(runtime& pool, std::string_view what,
                                 const std::vector<std::size_t>& bytes, std::string_view remedy) {
+  if (!has_memory(pool, bytes)) pool.refresh_budgets(true);
   const device_span devices = pool.infos();
   for (std::size_t i = 0; i < devices.size(); ++i)
     if (bytes[i] > devices[i].available_memory)
       throw capacity_error(
           text({what, " needs ", bytes_text(bytes[i]), " on ", device_text(i, devices[i]),
-                ", which has ", bytes_text(devices[i].available_memory), " available. ", remedy}),
+                ", which has ", bytes_text(devices[i].available_memory), " available. ",
+                pool.blame(), remedy}),
           bytes[i], available_memory(devices));
 }
 
@@ -236,6 +225,17 @@ YOKE_INLINE storage::storage(const std::shared_ptr<runtime>& pool, yoke::partiti
     data.push_back(block.get());
 }
 
+YOKE_INLINE storage::~storage() {
+  if (owner->is_forked()) { // Another thread may have held one of the locks.
+    for (buffer& block : blocks_)
+      static_cast<void>(block.release());
+    return;
+  }
+  if (layout_) owner->layouts().remove(*layout_);
+  blocks_.clear();
+  owner->return_to_resources();
+}
+
 YOKE_INLINE void storage::zero() {
   const auto lock = owner->lock();
   owner->on_devices(
@@ -256,27 +256,6 @@ YOKE_INLINE void storage::adopt(storage& other, yoke::partition next) noexcept {
   if (values) values->adopt(*other.values, std::move(other.next_values));
   std::swap(layout_, other.layout_);
   partition = std::move(next);
-}
-
-YOKE_INLINE partition place_vector(runtime& pool, const workload& work) {
-  const auto lock = pool.lock();
-  const std::size_t n = work.items;
-  if (auto twin = pool.layouts().oldest_of_length(n)) {
-    std::vector<std::size_t> bytes = twin->counts();
-    for (std::size_t d = 0; d < bytes.size(); ++d)
-      if (bytes[d] > 0) bytes[d] = bytes_needed(work, twin->offset(d), twin->offset(d + 1));
-    if (has_memory(pool, bytes)) return std::move(*twin);
-  }
-  try {
-    return pool.policy().plan(pool.infos(), work);
-  } catch (const capacity_error& shortfall) {
-    throw capacity_error(
-        text(
-            {"a vector of ", n, " elements needs ", bytes_text(shortfall.needed()),
-             ", more than the policy can place: the devices hold ", max_items(pool.infos(), work),
-             ". Free some containers, or pass the host range to the algorithm, which streams it."}),
-        shortfall.needed(), shortfall.available());
-  }
 }
 
 } // namespace YOKE_ABI

@@ -40,8 +40,10 @@ public:
   /// Runs `work` on the calling thread, which is the user's, if that leaves nothing of the thread
   /// changed. Returns whether it did.
   virtual bool borrow_thread(function_ref<void()> work) = 0;
-  /// Throws if a launch since `select` failed.
-  virtual void check_launches() = 0;
+  /// Throws if a launch since `select` failed. After a user's code, any call may have left the
+  /// error.
+  virtual void check_launches(bool follows_user_code = false) = 0;
+  virtual void clear_error() noexcept = 0;
 
   [[nodiscard]] virtual std::size_t free_memory() = 0;
   /// Returns null if there is not enough memory.

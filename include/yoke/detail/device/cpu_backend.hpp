@@ -2,7 +2,7 @@
 
 #include <yoke/detail/device/backend_interface.hpp>
 #include <yoke/detail/device/cpu_for.hpp>
-#include <yoke/detail/device/system_memory.hpp>
+#include <yoke/detail/device/system_limits.hpp>
 #include <yoke/plan/device_info.hpp>
 #include <yoke/plan/partition.hpp>
 
@@ -18,7 +18,12 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-inline int cpu_threads() { return omp_get_max_threads(); }
+/// Returns OpenMP's number of threads. Unless the user chose that, it is at most the usable cores.
+inline int cpu_threads() {
+  return omp_get_max_threads() != omp_get_num_procs()
+             ? omp_get_max_threads()
+             : std::min(omp_get_max_threads(), usable_cores());
+}
 
 inline device_info describe_cpu(int threads) {
   device_info cpu;
@@ -26,8 +31,9 @@ inline device_info describe_cpu(int threads) {
   cpu.uuid = text({"CPU-", threads});
   cpu.kind = device_kind::cpu;
   cpu.threads = threads;
-  cpu.total_memory = system_memory("MemTotal");
-  cpu.available_memory = system_memory("MemAvailable");
+  const system_memory memory = read_system_memory();
+  cpu.total_memory = memory.total;
+  cpu.available_memory = memory.available;
   return cpu;
 }
 
@@ -41,6 +47,9 @@ public:
   void forget_selection() noexcept override {}
   bool borrow_thread(function_ref<void()> work) override {
     if (omp_get_level() > 0) return false; // A nested region would get one thread.
+    // A thread that forked has lost its OpenMP team, and would wait for it for ever.
+    thread_local const long first_process = process_id();
+    if (threads_ > 1 && first_process != process_id()) return false;
     struct restorer {
       int threads = omp_get_max_threads();
       ~restorer() { omp_set_num_threads(threads); }
@@ -49,9 +58,10 @@ public:
     work();
     return true;
   }
-  void check_launches() override {}
+  void check_launches(bool /*follows_user_code*/) override {}
+  void clear_error() noexcept override {}
 
-  std::size_t free_memory() override { return system_memory("MemAvailable"); }
+  std::size_t free_memory() override { return read_system_memory().available; }
   void* allocate(std::size_t bytes, memory_kind /*kind*/) override {
     return ::operator new(bytes, alignment, std::nothrow);
   }

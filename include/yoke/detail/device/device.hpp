@@ -44,7 +44,8 @@ public:
   double probe_seconds = 0;     ///< The time that such a transfer takes from the host.
 
   device(std::size_t position, const device_info& description, backend& calls, health& state,
-         host_ranges& ranges, std::span<std::byte> pinned, std::size_t copy_helpers);
+         host_ranges& ranges, std::span<std::byte> pinned, std::size_t copy_helpers,
+         budget_rule rule, memory_resource resource);
 
   [[nodiscard]] bool is_gpu() const noexcept { return info.kind == device_kind::gpu; }
   [[nodiscard]] bool is_idle() const noexcept {
@@ -107,6 +108,8 @@ private:
   std::optional<urgent_streams> others_;
   double one_byte_seconds_ = 0; // Timed by events, so without the host's part of the latency.
 
+  [[nodiscard]] memory start_memory(budget_rule rule, memory_source source);
+
   /// Sets the latency, the probe and the bandwidth from uploads of up to `largest` bytes.
   void time_uploads(std::byte* target, std::size_t largest);
 };
@@ -121,10 +124,25 @@ inline namespace YOKE_ABI {
 
 YOKE_INLINE device::device(std::size_t position, const device_info& description, backend& calls,
                            health& state, host_ranges& ranges, std::span<std::byte> pinned,
-                           std::size_t copy_helpers)
+                           std::size_t copy_helpers, budget_rule rule, memory_resource resource)
     : index(position), info(description), api(calls), events(calls, state),
-      mem(calls, main, device_text(position, description), description.available_memory),
+      mem(start_memory(rule, {calls, main, std::move(resource)})),
       link(pinned, copy_helpers, info.link_bandwidth), ranges_(ranges) {}
+
+// Asking a resource for large blocks would make one that grows take the card, so a limit is
+// trusted.
+YOKE_INLINE memory device::start_memory(budget_rule rule, memory_source source) {
+  if (source.is_stream_ordered()) {
+    const std::size_t most = rule.share_of(info.total_memory);
+    info.available_memory =
+        rule.limit != SIZE_MAX ? most : source.free_bytes(most * rule.sharers) / rule.sharers;
+  }
+  return {api,
+          main,
+          device_text(index, info),
+          std::move(source),
+          {rule, info.available_memory, info.total_memory}};
+}
 
 YOKE_INLINE memory_kind device::host_kind(const void* data, std::size_t bytes) const {
   return ranges_.kind_of(is_gpu() || ranges_.gpu == nullptr ? api : *ranges_.gpu, data, bytes);

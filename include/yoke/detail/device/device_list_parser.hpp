@@ -101,15 +101,18 @@ private:
       if (*last >= visible_.gpus.size()) refuse_absent();
       for (unsigned i = *first; i <= *last; ++i)
         chosen_.push_back({.gpu = static_cast<int>(i)});
+    } else if (entry.starts_with("mig-")) { // CUDA gives an instance's UUID as it does a GPU's.
+      entry.remove_prefix(entry.starts_with("mig-gpu-") ? 8 : 4);
+      add_match(text({"gpu-", entry.substr(0, entry.find('/'))}), true);
     } else if (entry.starts_with("gpu-")) {
       add_match(entry, true);
     } else if (entry.find(':') != entry.npos &&
                entry.find_first_not_of("0123456789abcdef:.") == entry.npos) {
       add_match(plain_pci_id(entry), false);
     } else {
-      refuse(
-          "is not a device. Write an ordinal (0), a range (2-3), a UUID prefix (GPU-8f3a), a PCI "
-          "id (0000:01:00.0), all, cpu or cpu:THREADS");
+      refuse("is not a device. Write an ordinal (0), a range (2-3), a UUID prefix (GPU-8f3a or "
+             "MIG-8f3a), a PCI "
+             "id (0000:01:00.0), all, cpu or cpu:THREADS");
     }
   }
 

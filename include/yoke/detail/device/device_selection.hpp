@@ -4,6 +4,7 @@
 #include <yoke/detail/device/backend_interface.hpp>
 #include <yoke/detail/device/health.hpp>
 #include <yoke/detail/device/kernel_images.hpp>
+#include <yoke/detail/device/memory_source.hpp>
 #include <yoke/detail/device/worker_threads.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/floating.hpp>
@@ -22,7 +23,8 @@ inline namespace YOKE_ABI {
 struct device_selection {
   std::vector<device_info> members;     ///< The available_memory of each is its budget.
   std::vector<std::size_t> free_memory; ///< What each member had free at the start.
-  std::vector<device_info> skipped;     ///< The GPUs that cannot be used, each with its problem.
+  std::vector<budget_rule> rules;
+  std::vector<device_info> skipped; ///< The GPUs that cannot be used, each with its problem.
   std::vector<std::string> notes;
   std::vector<int> skippable; ///< The ordinals of the GPUs that nobody named.
   bool is_default = false;    ///< Nobody named the devices, and no cluster has narrowed them.
@@ -35,6 +37,7 @@ struct gpu_filter {
   std::vector<int> allowed{};
   /// By ordinal, the CUDA error of an earlier attempt to start that GPU, or 0. It may be short.
   std::vector<int> failures{};
+  const void* library = nullptr; ///< The one that made the pool, whose kernels each GPU must run.
 };
 
 /// Throws if a number in the options is out of range.
@@ -45,9 +48,6 @@ bool is_default_selection(const pool_options& options);
 
 /// Returns the visible GPUs that are not known to be unusable. It creates no context.
 std::vector<device_info> candidate_gpus();
-
-/// Returns the budget of one of `sharers` devices that allocate from the same memory.
-std::size_t budget_of(std::size_t free_bytes, std::size_t sharers, const pool_options& options);
 
 std::unique_ptr<backend> make_backend(const device_info& device, health& state);
 
@@ -63,7 +63,7 @@ device_selection select_devices(const pool_options& options, const gpu_filter& f
 #if YOKE_DEFINITIONS
 #include <yoke/detail/device/device_list_parser.hpp>
 #include <yoke/detail/device/discovery.hpp>
-#include <yoke/detail/device/system_memory.hpp>
+#include <yoke/detail/device/system_limits.hpp>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
@@ -93,14 +93,15 @@ inline void note_failure(device_info& gpu, [[maybe_unused]] int code) {
 
 /// Gives a GPU its context on the calling thread, and notes its free memory or its problem.
 /// A fatal error is thrown, unless the GPU may be skipped.
-inline void try_gpu([[maybe_unused]] device_info& gpu, [[maybe_unused]] bool is_skippable) {
+inline void try_gpu([[maybe_unused]] device_info& gpu, [[maybe_unused]] bool is_skippable,
+                    [[maybe_unused]] const void* library) {
 #if YOKE_HAS_GPU
   if (!gpu.problem.empty()) return;
   health state;
   try {
     gpu_backend api(gpu, state);
     api.select();
-    gpu.problem = missing_kernels(gpu);
+    gpu.problem = missing_kernels(gpu, library);
     gpu.available_memory = api.free_memory();
   } catch (const device_error& refusal) {
     if (!is_skippable) state.check();
@@ -127,21 +128,37 @@ YOKE_INLINE std::vector<device_info> candidate_gpus() {
   return gpus;
 }
 
-YOKE_INLINE std::size_t budget_of(std::size_t free_bytes, std::size_t sharers,
-                                  const pool_options& options) {
-  const auto share = static_cast<std::size_t>(
-      options.memory_fraction * static_cast<double>(free_bytes) / static_cast<double>(sharers));
-  return options.memory_limit != 0 ? std::min(share, options.memory_limit) : share;
+/// Devices on one GPU divide its memory, and CPU devices and integrated GPUs divide the system's.
+inline void set_budgets(device_selection& r, const pool_options& options) {
+  const std::vector<std::size_t>& limits = options.memory_limits;
+  if (!limits.empty() && limits.size() != r.members.size())
+    throw invalid_argument(text({"pool_options::memory_limits has ", limits.size(), " limits for ",
+                                 r.members.size(), " devices. Give one for each, or 0 for none."}));
+  for (device_info& member : r.members) {
+    budget_rule rule{options.memory_fraction, SIZE_MAX, 0};
+    for (const device_info& other : r.members)
+      rule.sharers += memory_name(other) == memory_name(member);
+    for (const std::size_t limit :
+         {options.memory_limit, limits.empty() ? 0 : limits[r.rules.size()]})
+      if (limit != 0) rule.limit = std::min(rule.limit, limit);
+    r.rules.push_back(rule);
+    r.free_memory.push_back(member.available_memory);
+    member.available_memory = rule.share_of(member.available_memory);
+  }
 }
 
-/// Devices on one GPU divide its memory, and CPU devices and integrated GPUs divide the system's.
-inline void set_budgets(std::vector<device_info>& members, const pool_options& options) {
-  for (device_info& member : members) {
-    std::size_t sharers = 0;
-    for (const device_info& other : members)
-      sharers += memory_name(other) == memory_name(member);
-    member.available_memory = budget_of(member.available_memory, sharers, options);
-  }
+/// Says so if the process is confined to fewer cores than the pool has use for.
+inline void note_confinement(device_selection& r) {
+  int wanted = 0;
+  for (const device_info& member : r.members)
+    wanted += member.kind == device_kind::gpu ? 1 : 1 + member.threads;
+  const int cores = usable_cores(), all = static_cast<int>(std::thread::hardware_concurrency());
+  if (cores >= std::min(wanted, all)) return;
+  r.notes.push_back(
+      text({"The pool's threads may use only ", cores, " of ", all, " cores. ",
+            cores < allowed_cores() ? "That is the quota of the process's cgroup."
+                                    : "They inherit an affinity mask: check for mpirun's "
+                                      "--bind-to, OMP_PROC_BIND or taskset."}));
 }
 
 YOKE_INLINE void add_cpu([[maybe_unused]] device_selection& r, [[maybe_unused]] int threads,
@@ -185,7 +202,7 @@ YOKE_INLINE device_selection select_devices(const pool_options& options, const g
   worker_threads starters(wanted.size());
   starters.run(starters.everyone(), [&](std::size_t i) {
     device_info& gpu = visible.gpus[wanted[i]];
-    try_gpu(gpu, contains(r.skippable, gpu.ordinal));
+    try_gpu(gpu, contains(r.skippable, gpu.ordinal), filter.library);
   });
 
   std::string reasons = visible.why_none;
@@ -209,9 +226,8 @@ YOKE_INLINE device_selection select_devices(const pool_options& options, const g
       r.notes.push_back("Running on the CPU, as there is no usable GPU: " + reasons + ".");
     add_cpu(r, 0, 0);
   }
-  for (const device_info& member : r.members)
-    r.free_memory.push_back(member.available_memory);
-  set_budgets(r.members, options);
+  set_budgets(r, options);
+  note_confinement(r);
   return r;
 }
 

@@ -2,7 +2,7 @@
 
 #include <yoke/detail/device/backend_interface.hpp>
 #include <yoke/detail/device/health.hpp>
-#include <yoke/detail/device/system_memory.hpp>
+#include <yoke/detail/device/system_limits.hpp>
 #include <yoke/plan/device_info.hpp>
 
 #include <algorithm>
@@ -67,14 +67,25 @@ public:
     work();
     return true;
   }
-  void check_launches() override { check(cudaGetLastError(), "launching a kernel"); }
+  void check_launches(bool follows_user_code) override {
+    const cudaError_t code = cudaGetLastError();
+    if (code == cudaSuccess || is_fatal(code) || !follows_user_code)
+      return check(code, "launching a kernel");
+    throw device_error(
+        text({"a body on ", name_, " left \"", cuda_text(code),
+              "\" as CUDA's last error. Either one of its launches failed, or it has dealt with "
+              "a failed call and should then clear the error with cudaGetLastError."}),
+        ordinal_, code);
+  }
+
+  void clear_error() noexcept override { static_cast<void>(cudaGetLastError()); }
 
   std::size_t free_memory() override {
     std::size_t free = 0, total = 0;
     make_current();
     check(cudaMemGetInfo(&free, &total), "reading its free memory");
     // On an integrated GPU, CUDA counts the page cache as used.
-    return is_integrated_ ? std::min(system_memory("MemAvailable"), total) : free;
+    return is_integrated_ ? std::min(read_system_memory().available, total) : free;
   }
 
   // This uses cudaMalloc, since memory from cudaMallocAsync ignores peer access.

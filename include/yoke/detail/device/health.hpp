@@ -21,7 +21,7 @@ public:
   std::function<void()> watch;
   /// Whether any pool has a stream that will never drain. CUDA's frees wait for every stream in the
   /// process, so they would hang too.
-  static inline constinit std::atomic<bool> frees_hang{false};
+  YOKE_PER_PROCESS static inline constinit std::atomic<bool> frees_hang{false};
 
   [[nodiscard]] bool is_stuck() const noexcept { return stuck_; }
   void set_stuck() noexcept { frees_hang = stuck_ = true; }

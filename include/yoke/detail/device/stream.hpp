@@ -126,6 +126,11 @@ public:
   /// Both must belong to one device.
   void swap(stream& other) noexcept { std::swap(handle_, other.handle_); }
 
+  /// Makes it stand for another stream of its device, until it is given its own back.
+  [[nodiscard]] stream_handle exchange(stream_handle other) noexcept {
+    return std::exchange(handle_, other);
+  }
+
   [[nodiscard]] stream_handle handle() const noexcept { return handle_; }
   [[nodiscard]] bool is_idle() const noexcept { return events_.device.is_idle(handle_); }
 

@@ -8,6 +8,22 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+constexpr bool null_stream_is_per_thread = true;
+#else
+constexpr bool null_stream_is_per_thread = false;
+#endif
+
+/// Returns the handle that names a default stream in every file.
+inline stream_handle default_stream([[maybe_unused]] bool is_per_thread) {
+#if YOKE_HAS_GPU
+  return is_per_thread ? cudaStreamPerThread
+                       : cudaStreamLegacy; // NOLINT(performance-no-int-to-ptr)
+#else
+  return nullptr;
+#endif
+}
+
 /// Orders `later` after the work that is now in `earlier`, through `event` of the latter's GPU.
 ///
 /// It runs on the user's thread, since a default stream means something else on any other. It

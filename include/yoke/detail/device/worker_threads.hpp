@@ -2,6 +2,7 @@
 
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/function_ref.hpp>
+#include <yoke/detail/plan/search.hpp>
 #include <yoke/device/backend.hpp>
 
 #include <atomic>
@@ -36,9 +37,21 @@ public:
   ~worker_threads() { stop(); }
 
   /// Whether the calling thread is a worker of any such set.
-  [[nodiscard]] static bool& is_worker();
+  [[nodiscard]] YOKE_PER_PROCESS static bool& is_worker() {
+    thread_local bool flag = false;
+    return flag;
+  }
+
+  /// Whether the calling thread is one of these. Unlike `is_worker`, it holds in any shared
+  /// library.
+  [[nodiscard]] bool has_this_thread() const {
+    return any_where(
+        workers_, [](const worker& w) { return w.thread.get_id() == std::this_thread::get_id(); });
+  }
 
   [[nodiscard]] std::span<const std::size_t> everyone() const { return everyone_; }
+
+  [[nodiscard]] bool is_busy() const noexcept { return busy_ != 0; }
 
   /// Runs `work` on the `chosen` threads at once, and `meanwhile` on the calling thread. When all
   /// have returned, it rethrows the exception of the first in the list that threw.
@@ -84,11 +97,6 @@ YOKE_INLINE worker_threads::worker_threads(std::size_t size) : everyone_(size), 
     stop();
     throw;
   }
-}
-
-YOKE_INLINE bool& worker_threads::is_worker() {
-  thread_local bool flag = false;
-  return flag;
 }
 
 YOKE_INLINE void worker_threads::run(std::span<const std::size_t> chosen, task work,

@@ -108,8 +108,8 @@ private:
   /// slow operator from a link that hangs.
   reduction_way choose(const exchange& e, std::size_t i, bool fits_mailboxes) {
     const flow& f = e.flows[i];
-    const bool may_use_peers =
-        e.is_peer_mapped && is_standard(f) && kernels_reach_peers_.value_or(true);
+    const bool may_use_peers = e.is_peer_mapped && !devices_.has_resources() && is_standard(f) &&
+                               kernels_reach_peers_.value_or(true);
     const reduction_way way = planner_.choose(f, fits_mailboxes, may_use_peers);
     if (way != reduction_way::peers || kernels_reach_peers_) return way;
     kernels_reach_peers_ = peers_.test(e.combine_fns[i], f.element_bytes, deadlines_);
