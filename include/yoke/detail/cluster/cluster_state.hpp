@@ -2,7 +2,7 @@
 
 #include <yoke/detail/cluster/rank_consensus.hpp>
 #include <yoke/detail/container/storage.hpp>
-#include <yoke/detail/device/system_memory.hpp>
+#include <yoke/detail/device/system_limits.hpp>
 #include <yoke/detail/schedule/explain.hpp>
 
 #include <algorithm>
@@ -27,7 +27,20 @@ inline bool may_have_other_ranks() {
   return size > 1;
 }
 
-inline const bool defers_default_pools = (deferred_start::is_wanted = may_have_other_ranks, true);
+struct default_pool_deferral {
+  bool (*own)() = may_have_other_ranks;
+
+  default_pool_deferral() noexcept {
+    bool (*none)() = nullptr;
+    deferred_start::is_wanted.compare_exchange_strong(none, own);
+  }
+  default_pool_deferral(const default_pool_deferral&) = delete;
+  default_pool_deferral& operator=(const default_pool_deferral&) = delete;
+  ~default_pool_deferral() {
+    deferred_start::is_wanted.compare_exchange_strong(own, nullptr);
+  } // Its library may be unloaded.
+};
+YOKE_PER_LIBRARY inline default_pool_deferral defers_default_pools;
 
 /// The state of a cluster on one rank.
 class cluster_state {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/detail/device/posix.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/partition.hpp>
 
@@ -35,7 +36,7 @@ public:
   communicator(const communicator&) = delete;
   communicator& operator=(const communicator&) = delete;
   ~communicator() {
-    if (is_mpi_running()) MPI_Comm_free(&comm_);
+    if (process_id() == process_ && is_mpi_running()) MPI_Comm_free(&comm_);
   }
 
   [[nodiscard]] MPI_Comm get() const noexcept { return comm_; }
@@ -106,6 +107,7 @@ private:
 
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_ = 0, size_ = 0;
+  long process_ = process_id();
 };
 
 } // namespace yoke::detail

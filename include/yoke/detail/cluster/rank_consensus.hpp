@@ -2,6 +2,8 @@
 
 #include <yoke/detail/cluster/communicator.hpp>
 #include <yoke/detail/cluster/packet.hpp>
+#include <yoke/detail/device/posix.hpp>
+#include <yoke/detail/device/stream.hpp>
 #include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/plan/error.hpp>
 
@@ -28,20 +30,31 @@ struct failure {
   explicit failure(const std::exception_ptr& thrown) {
     try {
       std::rethrow_exception(thrown);
+    } catch (const invalid_argument& e) {
+      describe(type::argument, e);
+    } catch (const no_device_error& e) {
+      describe(type::no_device, e);
+    } catch (const cancelled& e) {
+      describe(type::cancel, e);
+    } catch (const capacity_error& e) {
+      describe(type::capacity, e);
+      needed = e.needed();
+      available = e.available();
+    } catch (const device_error& e) {
+      describe(type::device, e);
+      ordinal = e.ordinal();
+      code = e.code();
     } catch (const std::exception& e) {
-      message = e.what();
-      if (message.starts_with("yoke: ")) message.erase(0, 6);
-      if (dynamic_cast<const invalid_argument*>(&e) != nullptr) kind = type::argument;
-      if (dynamic_cast<const no_device_error*>(&e) != nullptr) kind = type::no_device;
-      if (dynamic_cast<const cancelled*>(&e) != nullptr) kind = type::cancel;
-      if (const auto* full = dynamic_cast<const capacity_error*>(&e))
-        std::tie(kind, needed, available) =
-            std::tuple(type::capacity, full->needed(), full->available());
-      if (const auto* broken = dynamic_cast<const device_error*>(&e))
-        std::tie(kind, ordinal, code) = std::tuple(type::device, broken->ordinal(), broken->code());
+      describe(type::other, e);
     } catch (...) {
       message = "an exception that is no std::exception was thrown.";
     }
+  }
+
+  void describe(type what, const std::exception& e) {
+    kind = what;
+    message = e.what();
+    if (message.starts_with("yoke: ")) message.erase(0, 6);
   }
 
   template <class IO>
@@ -63,35 +76,76 @@ struct failure {
   }
 };
 
+/// One rank's side of the votes, each of which finds the least of four numbers. It may outlive its
+/// cluster, while its last vote is pending.
+struct voter {
+  static constexpr std::uint64_t nobody = INT64_MAX;
+
+  communicator world;
+  std::array<std::uint64_t, 4> votes{0, 0, nobody,
+                                     nobody}; ///< A hash, its inverse, who failed, who left.
+  MPI_Request pending = MPI_REQUEST_NULL;
+  bool is_orphan = false;
+
+  [[nodiscard]] bool has_ended() const { return pending != MPI_REQUEST_NULL || votes[3] != nobody; }
+
+  void start(std::uint64_t hash, bool has_failed, bool leaves) {
+    votes = {hash, ~hash, has_failed ? world.rank() : nobody, leaves ? world.rank() : nobody};
+    MPI_Iallreduce(MPI_IN_PLACE, votes.data(), static_cast<int>(votes.size()), MPI_INT64_T, MPI_MIN,
+                   world.get(), &pending);
+  }
+
+  void leave() {
+    if (!has_ended()) start(0, false, true);
+  }
+};
+
 /// Keeps the ranks of a cluster in step. Every call starts with the same small exchange. So if a
 /// rank fails, makes a different call or leaves, the others get an error instead of hanging.
 class rank_consensus {
-public:
-  communicator world;
+  voter* state_;
 
-  explicit rank_consensus(MPI_Comm comm) : world(checked(comm), 0) {
+public:
+  communicator& world = state_->world;
+
+  explicit rank_consensus(MPI_Comm comm) : state_(new voter{{checked(comm), 0}}) {
     // MPI_Finalize deletes this attribute first, so a rank that ends early still tells the others.
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key_, nullptr);
-    MPI_Comm_set_attr(MPI_COMM_SELF, key_, this);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key_, state_);
   }
   rank_consensus(const rank_consensus&) = delete;
   rank_consensus& operator=(const rank_consensus&) = delete;
+
+  /// The others may be in MPI calls of their own, and this rank on its way to MPI_Abort. So it
+  /// waits for them only briefly, and otherwise leaves that to MPI_Finalize.
   ~rank_consensus() {
-    if (!is_mpi_running()) return;
-    MPI_Comm_delete_attr(MPI_COMM_SELF, key_);
+    if (process_id() != process_) return;
+    if (!is_mpi_running()) {
+      delete state_;
+      return;
+    }
+    state_->is_orphan = true;
+    state_->leave();
+    const clock::time_point start = clock::now();
+    int has_left = 0;
+    poll_until([&] {
+      MPI_Test(&state_->pending, &has_left, MPI_STATUS_IGNORE);
+      return has_left != 0 || seconds_since(start) > 1;
+    });
+    if (has_left != 0) MPI_Comm_delete_attr(MPI_COMM_SELF, key_);
     MPI_Comm_free_keyval(&key_);
   }
 
   /// Throws on every rank if any has `thrown`, or if they do not all give the same `call`.
   void agree(const std::string& call, const std::exception_ptr& thrown = nullptr) {
     if (!is_mpi_running()) throw invalid_argument("a cluster was used after MPI_Finalize.");
-    const std::uint64_t hash = stable_hash(call);
-    const auto [least, inverted_most, failed] =
-        departed_ == nobody ? vote(hash, thrown != nullptr, false) : ballot{};
-    if (departed_ != nobody)
-      throw error(text({"rank ", departed_, " has left the cluster, perhaps by an exception, so ",
+    if (!state_->has_ended()) state_->start(stable_hash(call), thrown != nullptr, false);
+    MPI_Wait(&state_->pending, MPI_STATUS_IGNORE); // NOLINT(*-mpi.MPI-Checker)
+    const auto [least, inverted_most, failed, departed] = state_->votes;
+    if (departed != voter::nobody)
+      throw error(text({"rank ", departed, " has left the cluster, perhaps by an exception, so ",
                         call, " cannot be done."}));
-    if (failed != nobody) {
+    if (failed != voter::nobody) {
       failure first = failed == world.rank() ? failure(thrown) : failure();
       first.pass_through(unpacker{world.broadcast(first.pass_through(packer{}).bytes, failed)});
       first.raise(failed);
@@ -119,11 +173,8 @@ public:
   }
 
 private:
-  using ballot = std::array<std::uint64_t, 3>;
-  static constexpr std::uint64_t nobody = INT64_MAX;
-
   int key_ = MPI_KEYVAL_INVALID;
-  std::uint64_t departed_ = nobody;
+  long process_ = process_id();
 
   static MPI_Comm checked(MPI_Comm comm) {
     if (!is_mpi_running())
@@ -133,17 +184,11 @@ private:
     return comm;
   }
 
-  ballot vote(std::uint64_t hash, bool has_failed, bool leaves) {
-    std::array<std::uint64_t, 4> votes{hash, ~hash, has_failed ? world.rank() : nobody,
-                                       leaves ? world.rank() : nobody};
-    MPI_Allreduce(MPI_IN_PLACE, votes.data(), votes.size(), MPI_INT64_T, MPI_MIN, world.get());
-    departed_ = votes[3];
-    return {votes[0], votes[1], votes[2]};
-  }
-
   static int on_finalize(MPI_Comm /*self*/, int /*key*/, void* value, void* /*extra*/) {
-    auto* const self = static_cast<rank_consensus*>(value);
-    if (self->departed_ == nobody) self->vote(0, false, true);
+    auto* const state = static_cast<voter*>(value);
+    state->leave();
+    MPI_Wait(&state->pending, MPI_STATUS_IGNORE); // NOLINT(*-mpi.MPI-Checker)
+    if (state->is_orphan) delete state;
     return MPI_SUCCESS;
   }
 };
