@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/detail/device/device_set.hpp>
+#include <yoke/detail/device/posix.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/detail/schedule/background_queue.hpp>
@@ -53,8 +54,17 @@ public:
           gpu_filter filter = {});
   ~runtime();
 
+  /// Returns a new runtime that is never destroyed where that would hang: in the child of a fork,
+  /// or by an `exit` in the middle of a call.
+  static std::shared_ptr<runtime> start(const pool_options& options,
+                                        std::shared_ptr<any_policy> policy, pool_reducer reducer,
+                                        gpu_filter filter);
+
+  [[nodiscard]] bool is_forked() const noexcept { return process_id() != process_; }
+
   /// Keeps other threads out of the pool. A thread may lock it again while it holds the lock.
-  /// Throws invalid_argument from inside a body, and device_error after a fatal error.
+  /// Throws invalid_argument from inside a body or the child of a fork, and device_error after a
+  /// fatal error.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock();
 
   [[nodiscard]] std::size_t size() const noexcept { return devices_.size(); }
@@ -64,6 +74,17 @@ public:
 
   /// Returns the devices as a policy sees them, with the memory that is available now.
   device_span infos();
+
+  /// Makes the budgets follow the memory that is free now. Before work is refused, do it
+  /// `thoroughly`.
+  void refresh_budgets(bool thoroughly);
+
+  /// Returns a sentence for a capacity_error if others have taken a device's memory.
+  [[nodiscard]] const char* blame() const;
+
+  /// Hands the blocks of destroyed containers to the user's resources, unless the pool is in use.
+  /// It needs no lock.
+  void return_to_resources() noexcept;
 
   [[nodiscard]] device_properties properties(std::size_t index) const {
     const device& d = devices_[index];
@@ -176,6 +197,9 @@ private:
   background_queue background_{devices_};
   std::atomic<bool> must_join_{false};
   execution* current_ = nullptr;
+  long process_ = process_id();
+  clock::time_point refreshed_ = clock::now();
+  bool has_starved_device_ = false, is_stale_ = false; // The latter after a failure or a trim.
   bool has_exchanged_ = false; // Whether devices have sent each other data since the last wait.
 
   /// Waits for the stream work, that of the background only if `all`, and reads its events. It does
@@ -194,6 +218,9 @@ private:
     is_builtin&& active.size() == 1 ? devices_.on_any_thread(active[0], work)
                                     : devices_.on(active, work);
   }
+
+  /// Returns the policy's partition, with no items on a device that others have filled.
+  partition plan_within_memory(const workload& work);
 
   /// Learns from the work that has ended, without waiting.
   void poll();

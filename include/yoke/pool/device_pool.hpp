@@ -18,15 +18,17 @@ inline namespace YOKE_ABI {
 template <partition_policy Policy = throughput_weighted, reducer Reducer = auto_reducer>
 class device_pool : public pool_base {
 public:
-  device_pool() : device_pool(pool_options{}) {}
+  YOKE_PER_LIBRARY device_pool() : device_pool(pool_options{}) {}
 
   /// Starts the devices that `options` selects, and waits until they are ready.
   ///
   /// Throws invalid_argument for bad options, no_device_error if no device is usable or one that
   /// was named is not, capacity_error if no pinned memory is left, and device_error if a link that
   /// the reducer requires fails its test.
-  explicit device_pool(pool_options options, Policy policy = {}, Reducer routes = {})
-      : pool_base(std::move(options), any_policy(std::move(policy)), erased(std::move(routes))) {}
+  YOKE_PER_LIBRARY explicit device_pool(pool_options options, Policy policy = {},
+                                        Reducer routes = {})
+      : pool_base(std::move(options), any_policy(std::move(policy)), erased(std::move(routes)),
+                  &detail::this_library) {}
 
   /// Returns the policy, which has observed all work that has ended. It does not wait for other
   /// work. Do not use the policy while another thread calls the pool.

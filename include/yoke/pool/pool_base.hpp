@@ -146,7 +146,8 @@ public:
   void on_progress(progress_callback callback);
 
 protected:
-  pool_base(pool_options options, any_policy policy, detail::pool_reducer reducer);
+  pool_base(pool_options options, any_policy policy, detail::pool_reducer reducer,
+            const void* library);
   pool_base(pool_base&&) noexcept = default;
   pool_base& operator=(pool_base&&) noexcept = default;
   ~pool_base() = default;
@@ -162,6 +163,7 @@ private:
 
   mutable std::shared_ptr<detail::runtime> runtime_;
   std::unique_ptr<detail::deferred_start> deferred_;
+  const void* library_; // The one that made the pool.
 
   template <class Body>
   partition submit(detail::job& j, Body& body) {

@@ -2,6 +2,7 @@
 
 #include <yoke/detail/device/device.hpp>
 #include <yoke/detail/device/launch.hpp>
+#include <yoke/detail/device/user_stream.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/plan/partition.hpp>
 
@@ -69,7 +70,7 @@ class shard {
 public:
   shard(const shard&) = delete;
   shard& operator=(const shard&) = delete;
-  ~shard() = default;
+  ~shard();
 
   /// Returns the device's index in the pool, which is not its CUDA ordinal.
   [[nodiscard]] std::size_t device() const noexcept { return device_.index; }
@@ -82,6 +83,18 @@ public:
   [[nodiscard]] std::size_t pass() const noexcept { return place_.pass; }
   /// Returns its cudaStream_t, whose device is current, or null on a CPU.
   [[nodiscard]] stream_handle stream() const noexcept { return device_.main.handle(); }
+
+  /// Says that the body launches in a stream of your own, such as a cuBLAS handle's or PyTorch's.
+  /// Work that is issued there from now until the body returns follows the pool's earlier work,
+  /// precedes its later work, and is timed. It also becomes `stream()`, and so takes this shard's
+  /// other work.
+  ///
+  /// Call it for each stream that the body uses. It does nothing on a CPU. Throws invalid_argument
+  /// if the stream belongs to another GPU.
+  template <bool NullIsPerThread = detail::null_stream_is_per_thread>
+  void use(stream_handle yours) {
+    start_using(yours != nullptr ? yours : detail::default_stream(NullIsPerThread));
+  }
 
   /// Returns `f(policy)` for a Thrust policy that uses this device, its stream and its cached
   /// scratch memory. A Thrust algorithm that returns a value waits for it.
@@ -111,6 +124,7 @@ public:
   /// device_error if the launch fails.
   template <detail::functor<void, std::size_t> F>
   void for_each(std::size_t n, F f) {
+    device_.api.check_launches(true); // CUB would take an earlier error for its own.
     detail::launch(device_, n, detail::returning<void>(f));
   }
 
@@ -162,6 +176,13 @@ private:
 
   std::optional<detail::device::upload_point> previous_upload_;
 
+  stream_handle own_stream_ = nullptr; // The device's, while a user's takes its place.
+  std::pmr::vector<stream_handle> used_streams_;
+
+  void start_using(stream_handle theirs);
+
+  /// Gives the device its own stream back, and orders that after the user's.
+  void join_streams();
   std::byte* take(std::size_t bytes, std::size_t last_release = SIZE_MAX);
   std::byte* upload_bytes(const std::byte* source, std::size_t bytes);
   void drop(const void* data) noexcept;
@@ -184,6 +205,7 @@ struct access {
     return thrust::cuda::par_nosync(shard::allocator{&s}).on(s.stream());
   }
 #endif
+  static void join_streams(shard& s) { s.join_streams(); }
   static std::size_t peak_scratch(const shard& s) { return s.most_asked_for_; }
   static const placement& place_of(const shard& s) { return s.place_; }
 
@@ -221,51 +243,5 @@ struct access {
 } // namespace yoke::detail
 
 #if YOKE_DEFINITIONS
-
-namespace yoke {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE shard::shard(detail::device& d, const detail::placement& place,
-                         std::size_t planned_bytes)
-    : device_(d), place_(place), slack_(d.mem.available()), held_(&d.heap) {
-  slack_ = (slack_ - std::min(slack_, planned_bytes)) / 8;
-}
-
-YOKE_INLINE std::byte* shard::take(std::size_t bytes, std::size_t last_release) {
-  held_.push_back({device_.mem.scratch(bytes, slack_, last_release), bytes});
-  most_asked_for_ = std::max(most_asked_for_, asked_for_ += bytes);
-  device_.peak_scratch = std::max(device_.peak_scratch, asked_for_);
-  return held_.back().memory.get();
-}
-
-YOKE_INLINE std::byte* shard::upload_bytes(const std::byte* source, std::size_t bytes) {
-  detail::device& d = device_;
-  const detail::memory_kind kind = d.host_kind(source, bytes);
-  const bool overlaps = d.is_gpu() && kind == detail::memory_kind::pageable && bytes <= slack_ &&
-                        static_cast<double>(bytes) >= std::max(d.bytes_per_latency() / 4, 4096.0);
-  if (!overlaps) {
-    std::byte* const copy = take(bytes);
-    d.link.upload(copy, source, bytes, kind, d.main);
-    return copy;
-  }
-  // A block that was free before the previous body's kernels can be filled while they run.
-  if (!previous_upload_) {
-    const std::size_t releases = d.mem.releases();
-    previous_upload_ = std::exchange(d.last_upload, {d.main.record(), releases});
-  }
-  std::byte* const copy = take(bytes, previous_upload_->releases);
-  d.in.wait_for(previous_upload_->reached);
-  d.link.upload(copy, source, bytes, kind, d.in);
-  d.main.wait_for(d.in.record());
-  return copy;
-}
-
-YOKE_INLINE void shard::drop(const void* data) noexcept {
-  for (const block& b : held_)
-    asked_for_ -= b.memory.get() == data ? b.asked_for : 0;
-  std::erase_if(held_, [&](const block& b) { return b.memory.get() == data; });
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke
+#include <yoke/detail/schedule/shard_definitions.hpp>
 #endif

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <concepts>
+#include <cstdlib>
+#include <cstring>
 #include <list>
 #include <span>
 #include <vector>
@@ -40,12 +42,14 @@ std::vector<chunk_result<T>> in_order(std::span<const device_results<T>> by_devi
   std::vector<chunk_result<T>> all;
   all.reserve(count);
   for (const device_results<T>& results : by_device)
-    for (const chunk_result<T>& result : results.chunks) {
-      const auto is_before = [&](const chunk_result<T>& other) {
-        return other.begin < result.begin;
-      };
-      all.insert(std::partition_point(all.begin(), all.end(), is_before), result);
-    }
+    all.insert(all.end(), results.chunks.begin(), results.chunks.end());
+  // std::sort would be compiled anew for every T.
+  std::qsort(all.data(), all.size(), sizeof all[0], [](const void* a, const void* b) {
+    std::size_t left = 0, right = 0;
+    std::memcpy(&left, a, sizeof left);
+    std::memcpy(&right, b, sizeof right);
+    return int{left > right} - int{left < right};
+  });
   return all;
 }
 
@@ -120,6 +124,7 @@ public:
         [&](chunk& c) {
           T* const result = c.scratch<T>(1).data();
           body(c, result);
+          detail::access::join_streams(c);
           c.download(
               &by_device[c.device()].chunks.emplace_back(chunk_result<T>{c.begin(), {}}).value,
               result);

@@ -46,7 +46,7 @@ public:
     try {
       loop_.run(sort_shard, whole_shards());
       if (is_spread(split_)) exchange_and_merge();
-    } catch (const error&) {
+    } catch (...) {
       copy_back(); // Under a strict weak order, no element is lost whatever went wrong.
       throw;
     }

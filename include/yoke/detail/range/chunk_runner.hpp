@@ -283,6 +283,7 @@ YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_o
       chunk c(d, place, state, end == piece.end());
       if (streams) pass.ring.bring_in(d, operands_, at, c.size(), state.operands);
       body(c);
+      access::join_streams(c);
       if (streams) pass.ring.send_back(d, operands_, at, c.size(), state.operands, downloads);
       if (reports && !pool_.advance(c.size())) return;
     }
@@ -292,6 +293,7 @@ YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_o
     if (!options.finish) return;
     chunk last(d, {}, states_[d.index], true);
     options.finish(last);
+    access::join_streams(last);
   };
   job_.body = std::ref(run_piece);
   job_.finish = downloads || options.finish ? function_ref<void(device&)>(finish)

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <vector>
+#include <deque>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
@@ -32,7 +32,7 @@ public:
 
 private:
   device_set& devices_;
-  std::vector<event> ends_; // For each pending work, oldest first, an event on each device.
+  std::deque<event> ends_; // For each pending work, oldest first, an event on each device.
   std::size_t issued_ = 0, joined_ = 0;
   bool is_open_ = false;
 
@@ -77,16 +77,16 @@ std::size_t background_queue::issue(function_ref<void()> work) {
 
 YOKE_INLINE_ON_DEMAND
 void background_queue::close() {
-  event* const ends = &ends_[ends_.size() - devices_.size()];
+  const std::size_t first = ends_.size() - devices_.size();
   const auto restore = [&] {
     is_open_ = false;
     for (const std::size_t i : devices_.everyone()) {
       devices_[i].swap_streams();
-      devices_[i].mem.leave_background(ends[i]);
+      devices_[i].mem.leave_background(ends_[first + i]);
     }
   };
   try {
-    devices_.on(devices_.everyone(), [&](device& d) { ends[d.index] = d.main.record(); });
+    devices_.on(devices_.everyone(), [&](device& d) { ends_[first + d.index] = d.main.record(); });
   } catch (...) { // Every stream has been drained.
     restore();
     throw;
@@ -98,8 +98,8 @@ YOKE_INLINE bool background_queue::join(std::size_t number) {
   number = std::min(number, issued_);
   // Background work follows all earlier such work already, and its own ticket will join both.
   if (number <= joined_ || is_open_) return false;
-  const event* const ends = &ends_[(number - joined_ - 1) * devices_.size()];
-  devices_.on(devices_.everyone(), [&](device& d) { d.main.wait_for(ends[d.index]); });
+  const std::size_t first = (number - joined_ - 1) * devices_.size();
+  devices_.on(devices_.everyone(), [&](device& d) { d.main.wait_for(ends_[first + d.index]); });
   drop_through(number);
   return true;
 }

@@ -5,6 +5,7 @@
 #include <yoke/device/options.hpp>
 #include <yoke/plan/any_policy.hpp>
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -15,7 +16,7 @@ inline namespace YOKE_ABI {
 /// What a pool keeps until its first use, if it did not start its devices when it was made.
 struct deferred_start {
   /// Says whether a default pool should wait to start. Including <yoke/mpi.hpp> sets it.
-  static inline bool (*is_wanted)() = nullptr;
+  YOKE_PER_PROCESS static inline constinit std::atomic<bool (*)()> is_wanted{nullptr};
 
   pool_options options;
   std::shared_ptr<any_policy> policy;

@@ -107,8 +107,9 @@ private:
           d, {job_.first + p.begin, p.size, pass, scheduler_ ? nullptr : &shares_, job_.first},
           bytes_needed(job_.work, p.begin, p.begin + p.size));
       job_.body(s);
+      d.api.check_launches(!job_.options.is_builtin);
+      access::join_streams(s);
     }
-    d.api.check_launches();
     counts_[d.index] += p.size;
     timed.warm = record_ != nullptr && std::exchange(record_->shares[d.index].has_run, true) &&
                  d.mem.allocations() == allocations;
@@ -134,32 +135,32 @@ private:
                  : even_size;
       run_piece(d, {at, std::min(size, last - at)}, pass);
       if (log_ == nullptr || pass < 16) continue;
-      // Reading an earlier span releases its events, which bounds those of a job of many passes.
-      timed_span& old = log_->spans[d.index][pass - 16];
-      old.stop.wait();
-      collector_.read(d, old);
+      const std::size_t old = log_->spans[d.index].size() - 17;
+      log_->spans[d.index][old].stop.wait();
+      collector_.retire(d, *log_, old);
     }
   }
 
   /// Two pieces are in flight, so that the device is never idle while the next is chosen.
   void take_scheduled_pieces(device& d) {
     std::vector<timed_span>& spans = log_->spans[d.index];
-    for (std::size_t ended = 0; !stopped_;) {
+    for (std::size_t pieces = 0, in_flight = 0; !stopped_;) {
       piece next;
-      if (spans.size() - ended < 2) {
+      if (in_flight < 2) {
         const std::lock_guard lock(mutex_);
         next = scheduler_->take(d.index);
-        if (next.size == 0 && (scheduler_->finished() || ended == spans.size())) return;
+        if (next.size == 0 && (scheduler_->finished() || in_flight == 0)) return;
       }
       if (next.size > 0) {
-        run_piece(d, next, spans.size());
+        run_piece(d, next, pieces++);
+        ++in_flight;
         if (d.is_gpu()) continue;
       }
-      timed_span& oldest = spans[ended++];
-      oldest.stop.wait();
-      collector_.read(d, oldest);
+      const std::size_t oldest = spans.size() - in_flight--, items = spans[oldest].items;
+      spans[oldest].stop.wait();
+      const double seconds = collector_.retire(d, *log_, oldest);
       const std::lock_guard lock(mutex_);
-      scheduler_->ended(d.index, oldest.items, oldest.seconds);
+      scheduler_->ended(d.index, items, seconds);
     }
   }
 };

@@ -6,7 +6,7 @@
 #include <yoke/pool/work_key.hpp>
 
 #include <algorithm>
-#include <list>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <optional>
@@ -31,18 +31,9 @@ partition in_rows(const partition& elements, std::size_t width);
 /// What vectors that line up share: their partition, and the history of work on them. A vector that
 /// is split as `rows * width` has the layout of `rows`.
 struct layout {
-  /// A live vector.
-  struct member {
-    std::size_t width;
-    std::size_t serial; ///< It is lower for an older vector.
-  };
-
   partition rows;
-  std::list<member> vectors{};
+  std::size_t vectors = 0;              ///< The live ones.
   std::vector<resident_work> history{}; ///< The most recent is last.
-
-  /// Whether `p` is the partition of these rows or of one of these vectors.
-  [[nodiscard]] bool has(const partition& p) const;
 
   /// Returns the entry for the key and the size of `work`, which it creates with no calls if need
   /// be, and makes it the most recent. The history keeps 256 entries.
@@ -56,8 +47,9 @@ class layout_set {
 public:
   /// A vector's place in its layout.
   struct handle {
-    std::list<layout>::iterator shared;
-    std::list<layout::member>::iterator member;
+    layout* shared;
+    std::size_t width;
+    std::size_t serial; ///< It is lower for an older vector.
   };
 
   /// Adds a vector to the layout of its partition. One that takes the place of `replaced` keeps
@@ -82,7 +74,10 @@ public:
 
 private:
   std::mutex mutex_;
-  std::list<layout> layouts_;
+  std::map<std::vector<std::size_t>, layout> layouts_; // By the counts of their rows.
+  /// For the counts of vectors whose rows are wider than 1, their layouts and how many each has.
+  std::map<std::vector<std::size_t>, std::map<layout*, std::size_t>> of_wide_rows_;
+  std::multimap<std::pair<std::size_t, std::size_t>, handle> by_age_; // By length, and then serial.
   std::size_t next_serial_ = 0;
   std::vector<std::size_t> used_; // These two are since the last call.
   running_totals used_weights_;
@@ -101,15 +96,6 @@ YOKE_INLINE partition in_rows(const partition& elements, std::size_t width) {
   return partition(std::move(counts));
 }
 
-YOKE_INLINE bool layout::has(const partition& p) const {
-  const std::size_t width = width_between(rows, p);
-  if (width == 0) return false;
-  if (width == 1 || width == p.width()) return true;
-  for (const member& vector : vectors)
-    if (vector.width == width) return true;
-  return false;
-}
-
 YOKE_INLINE resident_work& layout::touch(const work_key& key, std::size_t items,
                                          std::size_t whole_rows) {
   constexpr std::size_t most_entries = 256;
@@ -126,35 +112,36 @@ YOKE_INLINE resident_work& layout::touch(const work_key& key, std::size_t items,
 
 YOKE_INLINE layout_set::handle layout_set::add(const partition& elements,
                                                const std::optional<handle>& replaced) {
-  partition rows = in_rows(elements, elements.width());
+  const partition rows = in_rows(elements, elements.width());
   const std::lock_guard lock(mutex_);
-  std::list<layout::member> added{
-      {elements.width(), replaced ? replaced->member->serial : next_serial_++}};
-  auto shared = layouts_.begin();
-  while (shared != layouts_.end() && shared->rows != rows)
-    ++shared;
-  if (shared == layouts_.end()) shared = layouts_.insert(shared, {std::move(rows)});
-  shared->vectors.splice(shared->vectors.begin(), added);
-  return {shared, shared->vectors.begin()};
+  layout& shared = layouts_.try_emplace(rows.counts(), layout{rows}).first->second;
+  const handle added{&shared, elements.width(), replaced ? replaced->serial : next_serial_++};
+  ++shared.vectors;
+  if (added.width > 1) ++of_wide_rows_[elements.counts()][&shared];
+  by_age_.emplace(std::pair(elements.total(), added.serial), added);
+  return added;
 }
 
 YOKE_INLINE void layout_set::remove(handle vector) noexcept {
   const std::lock_guard lock(mutex_);
-  vector.shared->vectors.erase(vector.member);
-  if (vector.shared->vectors.empty()) layouts_.erase(vector.shared);
+  const partition& rows = vector.shared->rows;
+  auto entry = by_age_.lower_bound({rows.total() * vector.width, vector.serial});
+  while (entry->second.shared != vector.shared || entry->second.width != vector.width)
+    ++entry;
+  by_age_.erase(entry);
+  if (vector.width > 1) {
+    const auto wide = of_wide_rows_.find((rows * vector.width).counts());
+    if (--wide->second[vector.shared] == 0) wide->second.erase(vector.shared);
+    if (wide->second.empty()) of_wide_rows_.erase(wide);
+  }
+  if (--vector.shared->vectors == 0) layouts_.erase(layouts_.find(rows.counts()));
 }
 
 YOKE_INLINE std::optional<partition> layout_set::oldest_of_length(std::size_t n) {
   const std::lock_guard lock(mutex_);
-  const layout* found = nullptr;
-  layout::member oldest{0, SIZE_MAX};
-  for (const layout& shared : layouts_)
-    for (const layout::member& vector : shared.vectors)
-      if (shared.rows.total() * vector.width == n && vector.serial < oldest.serial) {
-        found = &shared;
-        oldest = vector;
-      }
-  return found != nullptr ? std::optional(found->rows * oldest.width) : std::nullopt;
+  const auto oldest = by_age_.lower_bound({n, 0});
+  if (oldest == by_age_.end() || oldest->first.first != n) return {};
+  return oldest->second.shared->rows * oldest->second.width;
 }
 
 /// Adds a serial to a list of the most recent.
@@ -184,14 +171,21 @@ YOKE_INLINE running_totals layout_set::add_call(const work_key& key, const parti
     for (const std::size_t serial : used_)
       add_serial(work.vectors, serial);
   };
-  bool is_counted = false;
-  for (layout& shared : layouts_) {
-    if (!shared.has(p)) continue;
-    count(shared);
-    is_counted = true;
+  const auto same = layouts_.find(p.counts());
+  const auto of_rows =
+      p.width() > 1 ? layouts_.find(in_rows(p, p.width()).counts()) : layouts_.end();
+  const auto wide = of_wide_rows_.find(p.counts());
+  for (const auto found : {same, of_rows})
+    if (found != layouts_.end()) count(found->second);
+  if (wide != of_wide_rows_.end()) {
+    for (const auto& [shared, vectors] : wide->second)
+      if (of_rows == layouts_.end() || shared != &of_rows->second) count(*shared);
+  } else if (same == layouts_.end() && of_rows == layouts_.end()) {
+    std::size_t left = 1024; // A call's cost must not grow with the number of vectors.
+    for (auto other = layouts_.lower_bound(p.counts()); other != layouts_.end() && left-- > 0;
+         ++other)
+      if (width_between(p, other->second.rows) != 0) count(other->second);
   }
-  for (layout& shared : layouts_)
-    if (!is_counted && width_between(p, shared.rows) != 0) count(shared);
   used_.clear();
   return weights;
 }

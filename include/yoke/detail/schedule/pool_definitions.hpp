@@ -12,6 +12,7 @@ inline namespace YOKE_ABI {
 
 YOKE_INLINE std::vector<device_info> pool_base::devices() const {
   const auto lock = inside()->lock();
+  runtime_->refresh_budgets(false);
   const auto infos = runtime_->infos();
   return {infos.begin(), infos.end()};
 }
@@ -105,11 +106,12 @@ YOKE_INLINE void pool_base::on_progress(progress_callback callback) {
 }
 
 YOKE_INLINE pool_base::pool_base(pool_options options, any_policy given_policy,
-                                 detail::pool_reducer reducer) {
+                                 detail::pool_reducer reducer, const void* library)
+    : library_(library) {
   auto policy = std::make_shared<any_policy>(std::move(given_policy));
 
   detail::validate_options(options);
-  const auto should_defer = detail::deferred_start::is_wanted;
+  const auto should_defer = detail::deferred_start::is_wanted.load();
   if (should_defer != nullptr && detail::is_default_selection(options) && should_defer() &&
       !detail::candidate_gpus().empty()) {
     deferred_ = std::make_unique<detail::deferred_start>();
@@ -117,7 +119,8 @@ YOKE_INLINE pool_base::pool_base(pool_options options, any_policy given_policy,
     deferred_->policy = std::move(policy);
     deferred_->reducer = std::move(reducer);
   } else {
-    runtime_ = std::make_shared<detail::runtime>(options, std::move(policy), std::move(reducer));
+    runtime_ =
+        detail::runtime::start(options, std::move(policy), std::move(reducer), {{}, {}, library_});
   }
 }
 
@@ -146,8 +149,8 @@ YOKE_INLINE bool pool_base::has_started() const {
 }
 
 YOKE_INLINE void pool_base::start_deferred(const std::vector<int>& ordinals) const {
-  runtime_ = std::make_shared<detail::runtime>(deferred_->options, deferred_->policy,
-                                               deferred_->reducer, detail::gpu_filter{ordinals});
+  runtime_ = detail::runtime::start(deferred_->options, deferred_->policy, deferred_->reducer,
+                                    {ordinals, {}, library_});
   deferred_->reducer = {}; // The pool's own thread must be the one that destroys it.
 }
 
@@ -156,9 +159,8 @@ YOKE_INLINE void pool_base::restart(const std::vector<int>& ordinals) {
     const std::lock_guard lock(deferred_->mutex);
     if (!runtime_) return start_deferred(ordinals);
   }
-  auto next = std::make_shared<detail::runtime>(runtime_->devices_.options, runtime_->policy_,
-                                                runtime_->transfers_->reducer(),
-                                                detail::gpu_filter{ordinals});
+  auto next = detail::runtime::start(runtime_->devices_.options, runtime_->policy_,
+                                     runtime_->transfers_->reducer(), {ordinals, {}, library_});
   next->on_progress_ = runtime_->on_progress_;
   runtime_ = std::move(next);
 }

@@ -23,8 +23,21 @@ YOKE_INLINE runtime::runtime(const pool_options& options, std::shared_ptr<any_po
 
 YOKE_INLINE runtime::~runtime() = default;
 
+YOKE_INLINE std::shared_ptr<runtime> runtime::start(const pool_options& options,
+                                                    std::shared_ptr<any_policy> policy,
+                                                    pool_reducer reducer, gpu_filter filter) {
+  return {new runtime(options, std::move(policy), std::move(reducer), std::move(filter)),
+          [](runtime* ended) {
+            if (!ended->is_forked() && !ended->devices_.is_busy()) delete ended;
+          }};
+}
+
 YOKE_INLINE std::unique_lock<std::recursive_mutex> runtime::lock() {
-  if (worker_threads::is_worker())
+  if (is_forked())
+    throw invalid_argument(
+        "a pool or container was used in the child of a fork, which has none of the pool's threads "
+        "and no CUDA context. Make a new process with exec, or fork before making the pool.");
+  if (devices_.is_inside_task())
     throw invalid_argument("a pool or container was called from inside a body. Use the shard "
                            "there, and call the pool before or after the run.");
   std::unique_lock held(mutex_);
@@ -41,6 +54,37 @@ YOKE_INLINE device_span runtime::infos() {
     infos_[i].link_bandwidth = devices_[i].info.link_bandwidth;
   }
   return infos_;
+}
+
+YOKE_INLINE void runtime::refresh_budgets(bool thoroughly) {
+  const auto refresh = [&](device& d) { d.mem.refresh(thoroughly); };
+  size() == 1 ? devices_.on_any_thread(0, refresh) : devices_.on(devices_.everyone(), refresh);
+  const bool had_starved = std::exchange(
+      has_starved_device_,
+      any_where(devices_.everyone(), [&](std::size_t i) { return devices_[i].mem.is_starved(); }));
+  if (had_starved || has_starved_device_)
+    for (work_record& record : collector_->history.records)
+      record.forget_plan();
+  refreshed_ = clock::now();
+  is_stale_ = false;
+}
+
+YOKE_INLINE const char* runtime::blame() const {
+  const std::size_t i =
+      index_where(devices_.everyone(), [&](std::size_t d) { return devices_[d].mem.is_lowered(); });
+  return i < size() ? devices_[i].mem.blame() : "";
+}
+
+YOKE_INLINE void runtime::return_to_resources() noexcept {
+  if (!devices_.has_resources() || devices_.is_inside_task() || devices_.state.failed()) return;
+  if (const std::unique_lock held(mutex_, std::try_to_lock); held) {
+    try {
+      devices_.on(devices_.everyone(), [](device& d) {
+        if (d.mem.has_resource()) d.mem.trim(true);
+      });
+    } catch (...) { // NOLINT(bugprone-empty-catch): the next call reports a fatal error.
+    }
+  }
 }
 
 YOKE_INLINE void runtime::synchronize(bool all) {
@@ -76,6 +120,7 @@ YOKE_INLINE void runtime::join(std::size_t number) {
 
 YOKE_INLINE void runtime::trim() {
   devices_.on(devices_.everyone(), [](device& d) { d.mem.trim(); });
+  is_stale_ = true;
 }
 
 YOKE_INLINE memory_kind runtime::host_kind(const void* data, std::size_t bytes) {
@@ -117,19 +162,21 @@ YOKE_INLINE std::vector<buffer> runtime::allocate_scratch(std::size_t bytes,
 }
 
 YOKE_INLINE void runtime::share_memory(std::size_t index, std::size_t sharers) {
-  devices_[index].mem.lower_budget(
-      budget_of(selection().free_memory[index], sharers, devices_.options));
+  if (!devices_[index].mem.has_resource())
+    devices_[index].mem.share(sharers, selection().free_memory[index]);
 }
 
 YOKE_INLINE void runtime::test_links() {
   devices_.on_coordinator([&](device&) { transfers_->links.decide(); });
 }
 
-inline void run_body(device& d, const std::string& name, function_ref<void(shard&)> body) {
+inline void run_body(device& d, const std::string& name, function_ref<void(shard&)> body,
+                     bool is_users) {
   const nvtx_range range(name);
   shard s = access::make_shard(d, {});
   body(s);
-  d.api.check_launches();
+  d.api.check_launches(is_users);
+  access::join_streams(s);
 }
 
 YOKE_INLINE void runtime::on_devices(const std::string& name, const partition& which,
@@ -137,7 +184,7 @@ YOKE_INLINE void runtime::on_devices(const std::string& name, const partition& w
   traced(name, [&] {
     on_active([&](std::size_t i) { return which.counts()[i] > 0; }, true,
               [&](device& d) {
-                run_body(d, name, body);
+                run_body(d, name, body, false);
                 if (waits) d.main.synchronize();
                 d.link.flush();
               });
@@ -150,7 +197,7 @@ YOKE_INLINE void runtime::each_device(function_ref<void(shard&)> body) {
   traced(name, [&] {
     devices_.on(devices_.everyone(), [&](device& d) {
       const foreign_code guard{d.api};
-      run_body(d, name, body);
+      run_body(d, name, body, true);
       d.link.flush();
     });
   });

@@ -30,7 +30,37 @@ YOKE_INLINE partition runtime::plan(const workload& work, const work_key& key) {
       poll();
     }
   }
-  return policy().plan(infos(), history().for_policy(work, known_as));
+  // New work may have to allocate. Warm work looks again only while it is missing some memory.
+  const work_record* const known = history().find(known_as);
+  if (is_stale_ || known == nullptr || known->calls == 0 ||
+      (*blame() != 0 && seconds_since(refreshed_) > 0.1))
+    refresh_budgets(false);
+  const workload seen = history().for_policy(work, known_as);
+  try {
+    return plan_within_memory(seen);
+  } catch (const capacity_error&) {
+    refresh_budgets(true);
+  }
+  try {
+    return plan_within_memory(seen);
+  } catch (const capacity_error& refusal) {
+    if (*blame() == 0) throw;
+    throw capacity_error(text({blame(), "Now ", std::string_view(refusal.what()).substr(6)}),
+                         refusal.needed(), refusal.available());
+  }
+}
+
+YOKE_INLINE partition runtime::plan_within_memory(const workload& work) {
+  if (!has_starved_device_) return policy().plan(infos(), work);
+  // Work that needs no memory of its own fits anywhere, so it is given a byte that those lack.
+  static_cast<void>(infos());
+  std::vector<device_info> devices = infos_;
+  for (const std::size_t i : devices_.everyone())
+    devices[i].available_memory += devices_[i].mem.is_starved() ? 0U : 1U;
+  if (!has_any_memory(devices)) return policy().plan(infos_, work);
+  workload needy = work;
+  needy.fixed_bytes = saturating_sum(work.fixed_bytes, 1);
+  return policy().plan(devices, needy);
 }
 
 YOKE_INLINE run_result runtime::run(const job& j) {
@@ -52,7 +82,8 @@ YOKE_INLINE run_result runtime::run(const job& j) {
     }
     // A retry may be costly, so the calls that are issued while it runs do not repeat it.
     const bool awaits_retry = collector_->awaits_retry(key);
-    if (awaits_retry || !is_timed) shares = record->kept_plan(infos(), j.work, awaits_retry);
+    if ((awaits_retry || !is_timed) && !is_stale_)
+      shares = record->kept_plan(infos(), j.work, awaits_retry);
   }
   partition planned;
   std::optional<chunk_scheduler> scheduler;
@@ -88,6 +119,7 @@ YOKE_INLINE run_result runtime::run(const job& j) {
               [&](device& d) { bodies.run_on(d, now[d.index]); });
   } catch (...) {
     if (log != nullptr) collector_->discard();
+    is_stale_ = true;
     throw;
   }
   if (log != nullptr && bodies.is_cut_short) log->is_timed = false;
@@ -128,7 +160,7 @@ YOKE_INLINE std::optional<chunk_scheduler> runtime::scheduler_for(const job& j,
     const double speed = costs[i].cap > 0 ? costs[i].weight / std::max(costs[i].step, 1e-30) : 0;
     limits.push_back({speed, infos_[i].latency,
                       infos_[i].display ? display_piece_seconds : chunk_scheduler::no_watchdog,
-                      items_that_fit(infos_[i], j.work)});
+                      devices_[i].mem.is_starved() ? 0 : items_that_fit(infos_[i], j.work)});
   }
   if (!any_where(limits, [](const auto& l) { return l.prior > 0 && l.limit > 0; })) return {};
   return chunk_scheduler(limits, j.work.items, j.work.grain, j.work.dynamic);

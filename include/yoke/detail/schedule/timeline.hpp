@@ -17,6 +17,8 @@ public:
   void add(std::size_t device, std::string_view name, std::size_t items, double start,
            double seconds);
 
+  void count_dropped(std::size_t spans) { dropped_ += spans; }
+
   void write(std::ostream& out, device_span devices) const;
 
 private:

@@ -23,6 +23,20 @@ struct timed_span {
   double at = 0;       ///< Seconds from the start of the trace.
 };
 
+/// The sums of some spans of one device, and of those among them that ran warm.
+struct span_totals {
+  share_timing all, warm;
+
+  void add(const timed_span& span, const workload& work) {
+    ++all.passes;
+    all.items += span.items;
+    all.cost += cost_of(work, span.first, span.first + span.items);
+    all.seconds += span.seconds;
+    warm.items += span.warm ? span.items : 0;
+    warm.seconds += span.warm ? span.seconds : 0;
+  }
+};
+
 /// The spans of one call.
 struct run_log {
   work_key key;
@@ -32,7 +46,8 @@ struct run_log {
   bool teaches = true;                          ///< Whether the policy observes it.
   std::vector<std::vector<timed_span>> spans{}; ///< By device.
   std::size_t calls = 1;                        ///< Those since the last that was timed.
-  bool is_retry = false; ///< Whether it tries a device that had been left out.
+  bool is_retry = false;              ///< Whether it tries a device that had been left out.
+  std::vector<span_totals> retired{}; ///< By device, the spans that are no longer kept.
   clock::time_point issued = clock::now();
 
   [[nodiscard]] bool is_read() const;
@@ -69,6 +84,10 @@ public:
   /// Reads a span that has ended, and releases its events. Call it on a thread of the pool.
   void read(const device& d, timed_span& span) const;
 
+  /// Reads a span that has ended, and returns its seconds. Unless a trace has room for it, only its
+  /// sums are kept, so that a job of many pieces takes no more memory than one of a few.
+  double retire(const device& d, run_log& log, std::size_t index);
+
   /// Reads all of the device's spans that have ended. Call it on a thread of the pool.
   void read_ended(const device& d);
 
@@ -102,16 +121,11 @@ YOKE_INLINE bool run_log::is_read() const {
 YOKE_INLINE std::vector<share_timing> run_log::timings() const {
   std::vector<share_timing> shares(spans.size());
   for (std::size_t d = 0; d < spans.size(); ++d) {
-    share_timing& all = shares[d];
-    share_timing warm;
-    for (const timed_span& span : spans[d]) {
-      ++all.passes;
-      all.items += span.items;
-      all.cost += cost_of(work, span.first, span.first + span.items);
-      all.seconds += span.seconds;
-      warm.items += span.warm ? span.items : 0;
-      warm.seconds += span.warm ? span.seconds : 0;
-    }
+    span_totals totals = retired[d];
+    for (const timed_span& span : spans[d])
+      totals.add(span, work);
+    share_timing& all = shares[d] = totals.all;
+    const share_timing& warm = totals.warm;
     // If most items ran warm, the others are counted at the same pace.
     const bool is_mostly_warm = warm.items > all.items / 2;
     all.steady_seconds = is_mostly_warm ? warm.seconds * static_cast<double>(all.items) /
@@ -128,6 +142,7 @@ YOKE_INLINE run_log* timing_collector::open(run_log log) {
       log.kind == split_kind::scheduled || !log.teaches || (trace && pending_.size() < 4096);
   if (!is_needed && (!log.is_timed || pending_.size() >= 64)) return nullptr;
   log.spans = decltype(log.spans)(devices_.size());
+  log.retired.resize(devices_.size());
   pending_.push_back(std::move(log));
   return &pending_.back();
 }
@@ -137,6 +152,16 @@ YOKE_INLINE void timing_collector::read(const device& d, timed_span& span) const
   if (trace) span.at = origins_[d.index].at + span.start.seconds_after(origins_[d.index].start);
   span.start = {};
   span.stop = {};
+}
+
+YOKE_INLINE double timing_collector::retire(const device& d, run_log& log, std::size_t index) {
+  std::vector<timed_span>& spans = log.spans[d.index];
+  read(d, spans[index]);
+  const double seconds = spans[index].seconds;
+  if (trace && index < timeline::most_spans) return seconds;
+  log.retired[d.index].add(spans[index], log.work);
+  spans.erase(spans.begin() + static_cast<std::ptrdiff_t>(index));
+  return seconds;
 }
 
 YOKE_INLINE void timing_collector::read_ended(const device& d) {
@@ -158,6 +183,8 @@ YOKE_INLINE std::vector<share_timing> timing_collector::learn(policy_interface& 
     for (std::size_t d = 0; trace && d < log.spans.size(); ++d)
       for (const timed_span& span : log.spans[d])
         trace->add(d, log.key.label, span.items, span.at, span.seconds);
+    for (std::size_t d = 0; trace && d < log.spans.size(); ++d)
+      trace->count_dropped(log.retired[d].all.passes);
     timings = log.timings();
     if (!log.is_timed) continue;
     history.touch(log.key, timings.size()).add_timings(log.kind, timings);
