@@ -7,6 +7,7 @@ function(yoke_add_target name)
 endfunction()
 
 # CCCL comes from the parent project, the toolkit, an installed package, or else its repository.
+# That is fetched at build time, and only if something links a backend.
 function(yoke_add_cccl)
   if(TARGET CCCL::CUB)
     yoke_add_target(detail_cccl CCCL::CUB)
@@ -15,15 +16,21 @@ function(yoke_add_cccl)
   find_path(YOKE_CCCL_INCLUDE_DIR thrust/version.h HINTS ${CUDAToolkit_INCLUDE_DIRS}
     PATH_SUFFIXES cccl DOC "The folder that holds thrust/, cub/ and cuda/")
   set(folders "${YOKE_CCCL_INCLUDE_DIR}")
-  if(NOT YOKE_CCCL_INCLUDE_DIR)
-    include(FetchContent)
-    FetchContent_Declare(yoke_cccl GIT_REPOSITORY https://github.com/NVIDIA/cccl.git
-      GIT_TAG v3.0.1 GIT_SHALLOW TRUE SOURCE_SUBDIR headers-only)
-    FetchContent_MakeAvailable(yoke_cccl)
-    set(folders thrust cub libcudacxx/include)
-    list(TRANSFORM folders PREPEND "${yoke_cccl_SOURCE_DIR}/")
-  endif()
   yoke_add_target(detail_cccl)
+  if(NOT YOKE_CCCL_INCLUDE_DIR)
+    set(source "${FETCHCONTENT_SOURCE_DIR_YOKE_CCCL}")
+    if(NOT source)
+      set(source "${CMAKE_BINARY_DIR}/_deps/yoke_cccl-src")
+      include(ExternalProject)
+      ExternalProject_Add(yoke_cccl GIT_REPOSITORY https://github.com/NVIDIA/cccl.git GIT_TAG v3.0.1
+        GIT_SHALLOW TRUE SOURCE_DIR "${source}" EXCLUDE_FROM_ALL TRUE
+        UPDATE_COMMAND "" CONFIGURE_COMMAND "" BUILD_COMMAND "" INSTALL_COMMAND "")
+      add_dependencies(yoke::detail_cccl yoke_cccl)
+    endif()
+    set(folders thrust cub libcudacxx/include)
+    list(TRANSFORM folders PREPEND "${source}/")
+    file(MAKE_DIRECTORY ${folders})
+  endif()
   target_include_directories(yoke::detail_cccl INTERFACE ${folders})
 endfunction()
 
@@ -35,13 +42,15 @@ function(yoke_add_compiled backend)
   file(CONFIGURE OUTPUT "${source}" CONTENT "#include <yoke/implementation.hpp>\n")
   add_library(${library} STATIC EXCLUDE_FROM_ALL "${source}")
   set_target_properties(${library} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_SCAN_FOR_MODULES OFF)
-  # It copies the backend's settings rather than linking it, since CMake rejects cuda_std_20 in a
-  # directory that was added before CUDA was enabled.
+  # It copies the backend's settings, so that it is not tied to what the consumer's directory enables.
   set(of_backend "$<TARGET_PROPERTY:yoke::${backend},INTERFACE")
   target_include_directories(${library} SYSTEM PRIVATE "${of_backend}_INCLUDE_DIRECTORIES>")
   target_compile_definitions(${library} PRIVATE "${of_backend}_COMPILE_DEFINITIONS>")
   target_compile_options(${library} PRIVATE "${of_backend}_COMPILE_OPTIONS>")
   target_compile_features(${library} PRIVATE cxx_std_20)
+  if(TARGET yoke_cccl)
+    add_dependencies(${library} yoke_cccl)
+  endif()
   target_link_libraries(${library} INTERFACE yoke::${backend})
   yoke_add_target(compiled_${backend} ${library})
   target_compile_definitions(yoke::compiled_${backend} INTERFACE YOKE_SEPARATE_COMPILATION)
@@ -64,7 +73,8 @@ function(yoke_define_targets include_dir)
   if(CMAKE_VERSION VERSION_LESS 3.25.2) # It does not know that nvcc has C++20.
     target_compile_options(yoke::plan INTERFACE "$<${nvcc}:-std=c++20>")
   else()
-    target_compile_features(yoke::plan INTERFACE cuda_std_20)
+    # CMake rejects the feature in a directory that has not enabled CUDA, if another has.
+    target_compile_features(yoke::plan INTERFACE "$<$<BOOL:$<CUDA_COMPILER_ID>>:cuda_std_20>")
   endif()
 
   yoke_add_cccl()
