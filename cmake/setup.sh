@@ -44,3 +44,10 @@ build() {
   cmake --preset "$preset" --log-level=WARNING "${options[@]}" >&2
   cmake --build "build/$preset" -j "$(nproc)" ${1:+--target "$@"} >&2
 }
+
+# Unpacks NVIDIA's RMM wheel into $rmm. In later versions the pool cannot run on the virtual rig.
+need_rmm() {
+  rmm=$PWD/build/rmm
+  need python3-pip
+  [[ -d $rmm/librmm ]] || python3 -m pip install -q --no-deps --target "$rmm" librmm-cu13==25.12.0 'rapids-logger==0.2.*'
+}
