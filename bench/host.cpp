@@ -126,6 +126,24 @@ void after_a_pause(benchmark::State& state) {
   }
 }
 
+/// The time to make and drop 40,000 small vectors twice, over ten times that of 4000.
+void many_vectors(benchmark::State& state) {
+  const auto twice = [](std::size_t count, std::size_t lengths) {
+    return [=] {
+      yoke::device_pool pool({.devices = "cpu:1"});
+      for (int round = 0; round < 2; ++round) {
+        std::vector<yoke::sharded_vector<char>> all;
+        for (std::size_t i = 0; i < count; ++i)
+          yoke::fill(pool, all.emplace_back(pool, 1 + i % lengths, yoke::no_init), 'a');
+      }
+    };
+  };
+  for ([[maybe_unused]] auto iteration : state) {
+    state.counters["one_length"] = ratio(3, twice(40'000, 1), twice(4000, 1)) / 10;
+    state.counters["4000_lengths"] = ratio(3, twice(40'000, 4000), twice(4000, 4000)) / 10;
+  }
+}
+
 void over_openmp(benchmark::State& state) {
   constexpr std::size_t n = std::size_t{1} << 26;
   yoke::device_pool pool;
@@ -152,4 +170,5 @@ BENCHMARK(planning)
     ->Unit(benchmark::kMicrosecond);
 BENCHMARK(empty_run)->Iterations(1);
 BENCHMARK(after_a_pause)->Iterations(1);
+BENCHMARK(many_vectors)->Iterations(1);
 BENCHMARK(over_openmp)->Iterations(1);
