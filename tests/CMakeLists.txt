@@ -22,7 +22,9 @@ set(ranges range/views.cu range/chunk_loop.cu algorithm/by_key.cu tasks/harder.c
 set(rows container/rows.cu container/rebalance.cu algorithm/stencil.cu pool/workloads.cu)
 set(portable ${basics} ${ordered} ${ranges} ${rows} algorithm/numbers.cu transfer/collectives.cu
   pool/background.cu)
+set(differential differential/numbers.cu differential/records.cu)
 # Tests that bring their own rigs.
+set(guest guest/streams.cu guest/memory.cu)
 set(machines device/devices.cu transfer/links.cu pool/adaptation.cu algorithm/kernels.cu)
 
 function(add_source_tests prefix program)
@@ -35,8 +37,10 @@ function(add_source_tests prefix program)
 endfunction()
 
 if(host IN_LIST YOKE_BACKENDS)
-  yoke_program(tests host SOURCES ${portable} tasks/simpler.cu LIBRARIES test_main)
-  add_source_tests(host tests_host SOURCES ${portable} tasks/simpler.cu)
+  yoke_program(tests host SOURCES ${portable} tasks/simpler.cu guest/limits.cpp LIBRARIES test_main)
+  add_source_tests(host tests_host SOURCES ${portable} tasks/simpler.cu guest/limits.cpp)
+  yoke_program(differential host SOURCES ${differential} LIBRARIES test_main)
+  add_source_tests(host.differential differential_host SOURCES ${differential})
 
   include(CheckCXXSourceRuns)
   check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx2\"); }" YOKE_HAS_AVX2)
@@ -51,13 +55,13 @@ if(cuda IN_LIST YOKE_BACKENDS)
   set(on_rig "LD_PRELOAD=$<TARGET_FILE:vrig>")
   target_compile_definitions(test_support INTERFACE YOKE_TEST_VRIG="$<TARGET_FILE:vrig>")
   yoke_unit(cuda_units basics cuda ${basics})
-  yoke_unit(cuda_units ordered cuda ${ordered} device/faults.cu)
+  yoke_unit(cuda_units ordered cuda ${ordered} device/faults.cu ${guest})
   yoke_unit(cuda_units ranges cuda ${ranges} range/cost.cu)
   yoke_unit(cuda_units transfers cuda algorithm/numbers.cu transfer/collectives.cu ${machines})
   yoke_unit(cuda_units steps cuda pool/background.cu pool/calls.cu ${rows})
   yoke_program(tests cuda UNITS ${cuda_units} LIBRARIES test_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)
   target_compile_definitions(tests_cuda PRIVATE $<$<TARGET_EXISTS:yoke::nccl>:YOKE_TEST_NCCL>)
-  add_source_tests(rig tests_cuda SOURCES ${machines} device/faults.cu range/cost.cu pool/calls.cu)
+  add_source_tests(rig tests_cuda SOURCES ${machines} ${guest} device/faults.cu range/cost.cu pool/calls.cu)
   set_tests_properties(rig.adaptation rig.links PROPERTIES RUN_SERIAL ON) # They pace the rig.
   add_source_tests(rig.peers tests_cuda SOURCES ${portable}
     ENVIRONMENT ${on_rig} "VRIG=rtx4090 rtx3080 rtx3060 2xt4")
@@ -69,6 +73,11 @@ if(cuda IN_LIST YOKE_BACKENDS)
     ENVIRONMENT ${on_clock} "VRIG=rtx4090 rtx3060:link=3 3xt4:uplink=1 simulated")
   add_source_tests(rig.measured.staged tests_cuda SOURCES ${portable}
     ENVIRONMENT ${on_clock} "VRIG=titanrtx t4:link=3 3xrtx2080ti p2p=none simulated")
+  yoke_program(differential cuda SOURCES ${differential}
+    LIBRARIES test_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)
+  target_compile_definitions(differential_cuda PRIVATE $<$<TARGET_EXISTS:yoke::nccl>:YOKE_TEST_NCCL>)
+  add_source_tests(rig.differential differential_cuda SOURCES ${differential}
+    ENVIRONMENT ${on_clock} "VRIG=rtx4090 2xrtx3090 rtx3080:link=6 4xrtx3060 simulated")
 endif()
 
 if(mixed IN_LIST YOKE_BACKENDS AND TARGET vrig)
@@ -135,6 +144,8 @@ if(host IN_LIST YOKE_BACKENDS)
   add_script_test(consumer.installed consumer/check installed)
   add_subdirectory(docs)
 endif()
+
+add_subdirectory(guest)
 
 if(TARGET vrig)
   add_script_test(examples.rig programs/examples ${examples}/cuda "rtx4090 rtx3080 t4")
