@@ -4,9 +4,13 @@
 #include <yoke/detail/schedule/chunk_scheduler.hpp>
 #include <yoke/plan.hpp>
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <deque>
+#include <filesystem>
 #include <functional>
+#include <random>
 
 namespace test::learning {
 

@@ -22,7 +22,8 @@ struct ragged_row {
   T* values;
   const Offset* offsets;
   __host__ __device__ ::cuda::std::span<T> operator()(std::size_t row) const {
-    return {values + offsets[row], static_cast<std::size_t>(offsets[row + 1] - offsets[row])};
+    return span_at(values + offsets[row],
+                   static_cast<std::size_t>(offsets[row + 1] - offsets[row]));
   }
 };
 

@@ -16,7 +16,7 @@ inline namespace YOKE_ABI {
 template <class T>
 ::cuda::std::span<T> copy_on(const shards& x, const shard& s) {
   x.require_pool(s);
-  return {reinterpret_cast<T*>(x.at(s.device())), x.partition.counts()[0]};
+  return span_at(reinterpret_cast<T*>(x.at(s.device())), x.partition.counts()[0]);
 }
 
 template <class T>

@@ -18,7 +18,7 @@ struct matrix_row {
   T* first;
   std::size_t width;
   __host__ __device__ ::cuda::std::span<T> operator()(std::size_t row) const {
-    return {first + row * width, width};
+    return span_at(first + row * width, width);
   }
 };
 

@@ -80,13 +80,13 @@ inline local_range items_of(const shards& x, const shard& s) {
 template <class T>
 ::cuda::std::span<T> rows_of(const shards& x, const shard& s) {
   const auto [first, count] = items_of(x, s);
-  return {reinterpret_cast<T*>(x.at(s.device(), first)), count};
+  return span_at(reinterpret_cast<T*>(x.at(s.device(), first)), count);
 }
 
 template <class T>
 ::cuda::std::span<T> shard_of(const shards& x, const shard& s) {
   const std::size_t count = whole_shard(x, s).count;
-  return {reinterpret_cast<T*>(x.at(s.device())), count};
+  return span_at(reinterpret_cast<T*>(x.at(s.device())), count);
 }
 
 } // namespace YOKE_ABI

@@ -45,6 +45,12 @@ concept host_range_of = host_range<R> && std::is_same_v<std::remove_const_t<poin
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
+/// With braces, a span of const bool would take these two for a list of its elements.
+template <class T>
+__host__ __device__ ::cuda::std::span<T> span_at(T* first, std::size_t count) {
+  return ::cuda::std::span<T>(first, count);
+}
+
 /// Gives the library access to the private parts of public types.
 struct access;
 
