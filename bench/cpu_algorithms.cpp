@@ -124,10 +124,14 @@ void cpu_histogram(benchmark::State& state) {
         ++counts[static_cast<int>(static_cast<float>(sample - lower) * scale)];
   };
   const auto omp = [&] {
-    std::uint64_t counts[bins] = {}; // NOLINT(*-avoid-c-arrays): OpenMP reduces arrays.
-#pragma omp parallel for reduction(+ : counts[ : bins])
-    for (std::size_t side = 0; side < 2; ++side)
-      count(counts, side * n / 2, (side + 1) * n / 2);
+    std::array<std::uint64_t, bins> counts{};
+#pragma omp parallel for
+    for (std::size_t side = 0; side < 2; ++side) {
+      std::array<std::uint64_t, bins> own{};
+      count(own.data(), side * n / 2, (side + 1) * n / 2);
+#pragma omp critical
+      std::ranges::transform(counts, own, counts.begin(), std::plus{});
+    }
     benchmark::DoNotOptimize(counts);
   };
   const auto by_tbb = [&] {
