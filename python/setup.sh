@@ -1,0 +1,43 @@
+# Makes Python environments under build/. Source it from the top of the repository, after
+# cmake/setup.sh. Each function leaves $python naming an interpreter that has this checkout's yoke.
+
+# Builds the package's wheel with $python if its sources have changed, and installs it.
+install_yoke() {
+  local stamp wheels=${python%/bin/*}/wheels
+  stamp=$(find pyproject.toml python/{yoke,plan.cpp,CMakeLists.txt} include/yoke/{plan,detail/plan} -type f |
+    sort | xargs cat | cksum)
+  [[ $(cat "$wheels/stamp" 2>/dev/null) != "$stamp" ]] || return 0
+  rm -rf "$wheels"
+  "$python" -m pip wheel -q --no-deps -w "$wheels" . >&2
+  "$python" -m pip install -q --root-user-action=ignore --force-reinstall --no-deps "$wheels"/*.whl >&2
+  echo "$stamp" >"$wheels/stamp"
+}
+
+# from_pypi NAME PACKAGE...
+from_pypi() {
+  python=$PWD/build/python/$1/bin/python
+  [[ ! -f build/python/$1/complete ]] || return 0
+  need python3-dev python3-venv
+  python3 -m venv "build/python/$1"
+  "$python" -m pip install -q "${@:2}" >&2
+  touch "build/python/$1/complete"
+}
+
+# PyPI's torch brings gigabytes of CUDA, so a machine with no GPU takes conda-forge's if it can.
+need_torch() {
+  need_build_tools
+  if has_gpu || ! command -v micromamba >/dev/null; then
+    from_pypi torch-cuda torch numpy pytest mypy
+  else
+    python=$PWD/build/python/torch/bin/python
+    [[ -x $python ]] ||
+      micromamba create -q -y -p "$PWD/build/python/torch" -c conda-forge python=3.12 pytorch-cpu numpy pytest mypy pip >&2
+  fi
+  install_yoke
+}
+
+need_tensorflow() {
+  need_build_tools
+  if has_gpu; then from_pypi tensorflow-cuda 'tensorflow[and-cuda]'; else from_pypi tensorflow tensorflow-cpu; fi
+  install_yoke
+}

@@ -1,0 +1,45 @@
+"""Splits work between devices that are not alike. `yoke.torch` does that for PyTorch."""
+
+import importlib
+from types import ModuleType
+
+from ._plan import (
+    Cost,
+    DeviceInfo,
+    EqualSplit,
+    FixedWeights,
+    MemoryWeighted,
+    ThroughputWeighted,
+    Timing,
+    Workload,
+    expected_seconds,
+    max_items,
+    plan,
+)
+from ._policy import Policy
+from .errors import CapacityError, Error, InvalidArgument, NoDeviceError
+
+__all__ = [
+    "CapacityError",
+    "Cost",
+    "DeviceInfo",
+    "EqualSplit",
+    "Error",
+    "FixedWeights",
+    "InvalidArgument",
+    "MemoryWeighted",
+    "NoDeviceError",
+    "Policy",
+    "ThroughputWeighted",
+    "Timing",
+    "Workload",
+    "expected_seconds",
+    "max_items",
+    "plan",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":  # PyTorch is imported only by those who use it.
+        return importlib.import_module("yoke.torch")
+    raise AttributeError(f"module 'yoke' has no attribute {name!r}")
