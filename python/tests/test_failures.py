@@ -1,0 +1,146 @@
+"""Mistakes give an error on every rank, and never a hang."""
+
+import pytest
+import torch
+from ranks import loss_of, make_data, make_ddp, on_ranks, outcomes, run_step
+from torch.nn.parallel import DistributedDataParallel
+
+import yoke
+
+
+def expect(results: list[object], kind: type[Exception], words: str) -> None:
+    for result in results:
+        assert isinstance(result, kind) and words in str(result), result
+
+
+def construct(rank: int, odd: dict) -> None:
+    arguments = {"samples": 40, "global_batch": 8} | (odd if rank == 1 else {})
+    yoke.torch.Loader(make_ddp(), make_data(arguments.pop("samples")), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [
+        ({"samples": 41}, "disagree on samples: rank 0 has 40, and rank 1 has 41"),
+        ({"global_batch": 9}, "disagree on global_batch"),
+        ({"seed": 1}, "disagree on seed"),
+        ({"shares": [2, 1]}, "disagree on shares"),
+        ({"limit": 0}, "on rank 1: limit is 0"),
+        ({"global_batch": 8.5}, "on rank 1: global_batch is 8.5"),
+        ({"samples": 0}, "0 samples make no batch"),
+        ({"batch_size": 4}, "takes no batch_size"),
+        ({"num_wokers": 4}, "num_wokers"),
+    ],
+)
+def test_ranks_that_disagree_are_all_refused(odd: dict, words: str) -> None:
+    expect(outcomes(2, construct, odd), yoke.InvalidArgument, words)
+
+
+def leave(rank: int, how: str, at: int) -> None:
+    ddp = make_ddp(torch.nn.BatchNorm1d(8))  # Its buffers add a broadcast to the forward pass.
+    loader = yoke.torch.Loader(ddp, make_data(64), 16, 4, shares=[1, 1])
+    for _ in range(2):
+        for number, step in enumerate(loader):
+            mine = how if rank == 1 and number == at else ""
+            if mine == "skips the step":
+                continue
+            if mine == "leaves the loop before":
+                break
+            for index, (batch, weight) in enumerate(step):
+                if mine == "breaks at once" or (mine == "breaks later" and index == 1):
+                    break
+                loss = loss_of(ddp, batch) * weight
+                if mine != "skips backward" or index == 0:
+                    loss.backward()
+            if mine == "leaves the loop after":
+                break
+
+
+@pytest.mark.parametrize("at", [0, 1, 2])  # DDP rebuilds its buckets in the second step.
+@pytest.mark.parametrize(
+    "how", ["breaks at once", "breaks later", "skips backward", "skips the step"]
+)
+def test_leaving_a_step_is_an_error_on_every_rank(how: str, at: int) -> None:
+    expect(outcomes(2, leave, how, at), yoke.Error, f"rank 1 left step {at}")
+
+
+@pytest.mark.parametrize("how", ["leaves the loop before", "leaves the loop after"])
+def test_leaving_the_loop_alone_is_an_error_on_every_rank(how: str) -> None:
+    expect(outcomes(2, leave, how, 1), yoke.Error, "rank 1 left the loop")
+
+
+def leave_together(_rank: int) -> list[int]:
+    ddp = make_ddp()
+    loader, seen = yoke.torch.Loader(ddp, make_data(64), 16, num_workers=1), []
+    for number, step in enumerate(loader):
+        if number == 1:
+            break
+        seen += run_step(ddp, step)
+    for step in loader:
+        seen += run_step(ddp, step)
+    return sum(seen, [])
+
+
+def test_all_ranks_may_leave_the_loop_and_come_back() -> None:
+    assert sorted(sum(on_ranks(2, leave_together), [])) == list(range(64))
+
+
+def bad_sample(rank: int, options: dict) -> None:
+    def collate(samples: list) -> list:
+        if rank == 1:
+            raise OSError("the file is damaged")
+        return torch.utils.data.default_collate(samples)
+
+    ddp = make_ddp()
+    for step in yoke.torch.Loader(ddp, make_data(64), 16, collate_fn=collate, **options):
+        run_step(ddp, step)
+
+
+@pytest.mark.parametrize("options", [{}, {"tokens": len}])
+def test_a_sample_that_cannot_be_read_stops_every_rank(options: dict) -> None:
+    first, second = outcomes(2, bad_sample, options)
+    expect([first], yoke.Error, "rank 1 left step 0")
+    expect([second], OSError, "damaged")
+
+
+def with_sync_norm(_rank: int, limit: int) -> int:
+    ddp: DistributedDataParallel = make_ddp()
+    ddp.module.append(torch.nn.SyncBatchNorm(3, affine=False))  # DDP takes it only on a GPU.
+    return len(yoke.torch.Loader(ddp, make_data(64), 16, limit, shares=[3, 1]))
+
+
+def test_sync_batch_norm_needs_equal_numbers_of_micro_batches() -> None:
+    expect(outcomes(2, with_sync_norm, 6), yoke.InvalidArgument, "shares [12, 4] make [2, 1]")
+    assert on_ranks(2, with_sync_norm, 12) == [4, 4]
+
+
+STATE = {"version": 1, "samples": 64, "global_batch": 16, "seed": 0, "shuffle": False}
+STATE |= {"drop_last": False, "step": 7, "speeds": "yoke-speeds 1\nend 0\n"}
+
+
+def resume(rank: int, changes: list[dict]) -> list[list[list[int]]]:
+    ddp = make_ddp()
+    loader = yoke.torch.Loader(ddp, make_data(64), 16, shuffle=False)
+    loader.load_state_dict(STATE | changes[rank])
+    return [run_step(ddp, step) for step in loader]
+
+
+def test_a_state_of_version_1_opens() -> None:
+    assert on_ranks(1, resume, [{}]) == [[[list(range(48, 64))]]]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"version": 2}, "from a newer yoke"),
+        ({"step": -1}, "damaged"),
+        ({"global_batch": 8}, "the state has global_batch=8, and this Loader has 16"),
+        ({"speeds": "speeds"}, "yoke-speeds"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused(change: dict, words: str) -> None:
+    expect(outcomes(1, resume, [change]), yoke.InvalidArgument, words)
+
+
+def test_ranks_that_load_different_states_are_all_refused() -> None:
+    expect(outcomes(2, resume, [{}, {"step": 5}]), yoke.Error, "must load the same state")
