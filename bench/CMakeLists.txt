@@ -10,7 +10,7 @@ endif()
 
 if(cuda IN_LIST YOKE_BACKENDS)
   yoke_unit(units split cuda split.cu)
-  yoke_unit(units algorithms cuda algorithms.cu)
+  yoke_unit(units algorithms cuda algorithms.cu kernels.cu)
   yoke_unit(units rows cuda rows.cu)
   if(TARGET yoke::nccl)
     yoke_unit(units collectives cuda collectives.cu)

@@ -8,15 +8,6 @@
 
 namespace bench {
 
-/// Evenly spread over [0, 1), in no order.
-struct scrambled {
-  __host__ __device__ float operator()(std::size_t i) const {
-    auto z = static_cast<std::uint32_t>(i) * 0x9e3779b9U;
-    z = (z ^ z >> 15) * 0x85ebca6bU;
-    return static_cast<float>((z ^ z >> 13) >> 8) * 0x1p-24F;
-  }
-};
-
 struct axpb {
   __host__ __device__ float operator()(float v) const { return 2 * v + 1; }
 };
@@ -117,62 +108,6 @@ SCENARIO(algorithm, histogram) {
   figures["of_ideal"] = of_ideal(time, 4, solo, [](resident_data& d) {
     benchmark::DoNotOptimize(yoke::histogram_even(d.pool, d.x, 64, 0.0F, 1.0F));
   });
-}
-
-template <class T>
-struct scrambled_below {
-  float limit;
-  __host__ __device__ T operator()(std::size_t i) const {
-    return static_cast<T>(scrambled{}(i)*limit);
-  }
-};
-
-/// yoke's time on one card over CUB's, and on the rig also its instructions over CUB's.
-template <class T>
-void histogram_over_cub(benchmark::UserCounters& figures, stopwatch& time, const std::string& name,
-                        int bins, int upper) {
-  const std::size_t n = on_rig() ? 1 << 23 : 1 << 28;
-  using level = std::conditional_t<std::is_integral_v<T>, int, T>;
-  yoke::device_pool pool({.devices = "0"});
-  yoke::sharded_vector<T> samples(pool, n);
-
-  yoke::tabulate(pool, samples, scrambled_below<T>{static_cast<float>(upper)});
-
-  std::vector<unsigned> counts(static_cast<std::size_t>(bins));
-  const auto by_cub = [&](yoke::chunk& c, const T* in) {
-    unsigned* const out = c.scratch<unsigned>(counts.size()).data();
-    std::size_t bytes = 0;
-    const auto call = [&](void* temp) {
-      check(cub::DeviceHistogram::HistogramEven(temp, bytes, in, out, bins + 1, level{0},
-                                                static_cast<level>(upper),
-                                                static_cast<int>(c.size()), c.stream()));
-    };
-    call(nullptr);
-    call(c.scratch<char>(bytes).data());
-    c.download(counts.data(), out, counts.size());
-  };
-  const auto cost = [&](const std::function<void()>& call) {
-    time(pool, call);
-    const double before = on_rig() ? vrig_count(0, "instructions") : 0, seconds = time(pool, call);
-    return std::pair(seconds, on_rig() ? vrig_count(0, "instructions") - before : 0);
-  };
-  const auto ours = cost([&] {
-    benchmark::DoNotOptimize(yoke::histogram_even(pool, samples, counts.size(), 0, upper));
-  });
-  const auto theirs = cost([&] {
-    yoke::chunk_loop loop(pool, {"cub"});
-    const auto source = loop.reads(samples);
-    loop.run([&](yoke::chunk& c) { by_cub(c, source(c)); }, {.waits = true});
-  });
-  figures[name] = ours.first / theirs.first;
-  if (on_rig()) figures[name + "_instructions"] = ours.second / theirs.second;
-}
-
-SCENARIO(kernel, histogram_over_cub) {
-  histogram_over_cub<std::uint8_t>(figures, time, "bytes", 256, 256);
-  histogram_over_cub<int>(figures, time, "ints", 200, 100'000);
-  histogram_over_cub<int>(figures, time, "ints_in_4096_bins", 4096, 100'000);
-  histogram_over_cub<float>(figures, time, "floats", 200, 1000);
 }
 
 struct is_negative {

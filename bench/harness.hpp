@@ -36,6 +36,15 @@ inline std::string size_text(std::size_t bytes) {
   return bytes >= 1 << 20 ? std::to_string(bytes >> 20) + "M" : std::to_string(bytes >> 10) + "K";
 }
 
+/// Evenly spread over [0, 1), in no order.
+struct scrambled {
+  __host__ __device__ float operator()(std::size_t i) const {
+    auto z = static_cast<std::uint32_t>(i) * 0x9e3779b9U;
+    z = (z ^ z >> 15) * 0x85ebca6bU;
+    return static_cast<float>((z ^ z >> 13) >> 8) * 0x1p-24F;
+  }
+};
+
 /// Times things, and notes how far a paced rig fell behind its model meanwhile.
 class stopwatch {
 public:

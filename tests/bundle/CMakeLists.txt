@@ -10,7 +10,8 @@ if(TARGET yoke::nccl)
 endif()
 yoke_program(hardware mixed SOURCES ${hardware_tests}
   LIBRARIES test_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)
-yoke_program(figures mixed SOURCES ../../bench/mixed.cu LIBRARIES benchmark::benchmark_main)
+yoke_program(figures mixed SOURCES ../../bench/mixed.cu ../../bench/kernels.cu
+  LIBRARIES benchmark::benchmark_main)
 
 set(native ${CMAKE_CUDA_ARCHITECTURES})
 list(FILTER native EXCLUDE REGEX "-virtual$")
