@@ -146,6 +146,7 @@ if(host IN_LIST YOKE_BACKENDS)
 endif()
 
 add_subdirectory(guest)
+add_script_test(python ../python/tests/run)
 
 if(TARGET vrig)
   add_script_test(examples.rig programs/examples ${examples}/cuda "rtx4090 rtx3080 t4")
