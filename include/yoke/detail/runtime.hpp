@@ -79,6 +79,12 @@ public:
   /// `thoroughly`.
   void refresh_budgets(bool thoroughly);
 
+  /// Sets less aside for staging on devices that others have filled. Call it only between calls.
+  void fit_staging() {
+    for (const std::size_t i : devices_.everyone())
+      devices_[i].mem.fit_staging();
+  }
+
   /// Returns a sentence for a capacity_error if others have taken a device's memory.
   [[nodiscard]] const char* blame() const;
 

@@ -45,6 +45,7 @@ YOKE_INLINE void place(runtime& pool, const workload& items, function_ref<void(p
     return make(placement_of(pool, items, false));
   } catch (const capacity_error&) {
     pool.refresh_budgets(true);
+    pool.fit_staging();
   }
   make(placement_of(pool, items, true));
 }

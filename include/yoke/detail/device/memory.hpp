@@ -78,6 +78,10 @@ public:
   /// Makes the budget follow the memory that is free now. A resource is asked only if `thoroughly`.
   void refresh(bool thoroughly);
 
+  /// Sets less aside for staging if the budget has been lowered and staging has not been used. No
+  /// transfer may have been sized yet.
+  void fit_staging();
+
   /// Lowers the budget to one of `sharers` equal parts of `free`. Live blocks stay.
   void share(std::size_t sharers, std::size_t free) {
     budget_.share(sharers, free, reserved() + spare_);
@@ -120,7 +124,7 @@ private:
   std::string name_;
   memory_source source_;
   budget budget_;
-  std::size_t staging_, spare_;
+  std::size_t staging_ = 0, spare_ = 0;
   mutable std::mutex mutex_;
   blocks live_, cached_;
   std::size_t used_ = 0, peak_ = 0, cached_bytes_ = 0, allocations_ = 0, releases_ = 0;
@@ -129,6 +133,11 @@ private:
   void* staging_block_ = nullptr;
   event background_end_;
   bool is_in_background_ = false, staging_awaits_background_ = false;
+
+  void set_aside(std::size_t staging) noexcept {
+    staging_ = staging / 256 * 256;
+    spare_ = std::max(staging_ / 4, std::min<std::size_t>(staging_, 64 << 10));
+  }
 
   /// The part of the budget that is for staging.
   [[nodiscard]] std::size_t reserved() const noexcept { return has_resource() ? 0 : staging_; }

@@ -12,8 +12,9 @@ inline namespace YOKE_ABI {
 YOKE_INLINE memory::memory(backend& device, stream& main, std::string name, memory_source source,
                            budget limit)
     : device_(device), main_(main), name_(std::move(name)), source_(std::move(source)),
-      budget_(limit), staging_(std::min(limit.bytes() / 8, most_staging) / 256 * 256),
-      spare_(std::max(staging_ / 4, std::min<std::size_t>(staging_, 64 << 10))) {}
+      budget_(limit) {
+  set_aside(std::min(limit.bytes() / 8, most_staging));
+}
 
 YOKE_INLINE memory::~memory() {
   if (staging_block_ != nullptr) device_.release(staging_block_, memory_kind::device);
@@ -50,6 +51,13 @@ YOKE_INLINE void memory::refresh(bool thoroughly) {
   lock.unlock();
   budget_.follow(held, source_.free_bytes(budget_.ceiling() - std::min(budget_.ceiling(), held)),
                  has_resource());
+}
+
+YOKE_INLINE void memory::fit_staging() {
+  // It never grows again, so a card with next to no memory is left out instead.
+  const std::size_t smaller = budget_.bytes() / 8;
+  if (staging_block_ == nullptr && is_lowered() && smaller >= most_staging / 8)
+    set_aside(std::min(staging_, smaller));
 }
 
 YOKE_INLINE memory::buffer memory::allocate(std::size_t bytes) {
