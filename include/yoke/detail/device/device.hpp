@@ -162,6 +162,7 @@ YOKE_INLINE void device::measure() {
   }
   if (largest == 0) return;
   buffer target = mem.scratch(largest, slack);
+  if (mem.has_resource()) main.synchronize(); // The block exists only from this point in main.
   time_uploads(target.get(), largest);
   link.sampler.least_seconds = one_byte_seconds_;
   target.reset();
