@@ -113,9 +113,8 @@ template <class T>
 void cpu_histogram(benchmark::State& state) {
   constexpr std::size_t bins = 256;
   const std::vector<T> v = uniform<T>(100'000);
-  T lower = 0, upper = 100'000;
-  benchmark::DoNotOptimize(lower);
-  benchmark::DoNotOptimize(upper);
+  const volatile T unknown_lower = 0, unknown_upper = 100'000;
+  const T lower = unknown_lower, upper = unknown_upper;
   const auto count = [&v, lower, upper](std::uint64_t* counts, std::size_t first,
                                         std::size_t last) {
     const float scale = std::nextafter(bins / static_cast<float>(upper - lower), 0.0F);

@@ -12,29 +12,30 @@
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// Calls `add(bin)` for each of samples [first, last) that has one. Their bins are guessed a batch
-/// at a time, in a loop that has no branch and so is vectorised.
+/// Calls `add(bin)` for each of samples [first, last) that has one. Real numbers' bins are guessed
+/// a batch at a time, in a loop that has no branch and so is vectorised.
 template <class In, class BinOf, class Add>
 void for_each_bin(In in, std::size_t first, std::size_t last, BinOf bin_of, Add add) {
   constexpr std::size_t batch = 64;
-  for (; first + batch <= last; first += batch) {
-    std::array<iter_value<In>, batch> copies;
-    const iter_value<In>* samples = copies.data();
-    if constexpr (std::is_pointer_v<In>) {
-      samples = in + first;
-    } else {
-      std::copy_n(in + static_cast<std::ptrdiff_t>(first), batch, copies.begin());
-    }
-    std::array<std::uint32_t, batch> guesses;
-    for (std::size_t i = 0; i < batch; ++i)
-      guesses[i] = bin_of.guess(samples[i]);
-    for (std::size_t i = 0; i < batch; ++i)
-      if (guesses[i] != no_bin) [[likely]] {
-        add(guesses[i]);
-      } else if (const std::uint32_t bin = bin_of(samples[i]); bin != no_bin) {
-        add(bin);
+  if constexpr (requires { bin_of.guess(iter_value<In>{}); })
+    for (; first + batch <= last; first += batch) {
+      std::array<iter_value<In>, batch> copies;
+      const iter_value<In>* samples = copies.data();
+      if constexpr (std::is_pointer_v<In>) {
+        samples = in + first;
+      } else {
+        std::copy_n(in + static_cast<std::ptrdiff_t>(first), batch, copies.begin());
       }
-  }
+      std::array<std::uint32_t, batch> guesses;
+      for (std::size_t i = 0; i < batch; ++i)
+        guesses[i] = bin_of.guess(samples[i]);
+      for (std::size_t i = 0; i < batch; ++i)
+        if (guesses[i] != no_bin) [[likely]] {
+          add(guesses[i]);
+        } else if (const std::uint32_t bin = bin_of(samples[i]); bin != no_bin) {
+          add(bin);
+        }
+    }
   for (; first < last; ++first)
     if (const std::uint32_t bin = bin_of(static_cast<iter_value<In>>(item(in, first)));
         bin != no_bin)

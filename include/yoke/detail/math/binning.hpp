@@ -23,6 +23,8 @@ inline constexpr std::uint32_t most_bins = 1U << 24, no_bin = ~0U;
 __host__ __device__ inline std::uint64_t high_product(std::uint64_t a, std::uint64_t b) {
 #ifdef __CUDA_ARCH__
   return __umul64hi(a, b);
+#elif defined(__SIZEOF_INT128__)
+  return static_cast<std::uint64_t>(static_cast<__uint128_t>(a) * b >> 64);
 #else
   constexpr std::uint64_t low = UINT32_MAX;
   const std::uint64_t cross = (a >> 32) * (b & low) + ((a & low) * (b & low) >> 32);
@@ -38,24 +40,13 @@ struct integer_bins {
   std::uint64_t fraction; ///< Of bins / range, in units of 2^-64, rounded up.
   std::uint32_t whole, bins;
 
-  /// Returns the bin, or `no_bin` if there is none or the range is too wide for this way.
-  [[nodiscard]] __host__ __device__ std::uint32_t guess(T sample) const {
-    const std::uint32_t offset =
-        static_cast<std::uint32_t>(sample) - static_cast<std::uint32_t>(lower);
-    const auto times = [=](std::uint64_t word) {
-      return std::uint64_t{offset} * static_cast<std::uint32_t>(word);
-    };
-    const auto part =
-        static_cast<std::uint32_t>((times(fraction >> 32) + (times(fraction) >> 32)) >> 32);
-    const auto counts = static_cast<std::uint32_t>(sample >= first) &
-                        static_cast<std::uint32_t>(sample <= last) &
-                        static_cast<std::uint32_t>(range <= 1ULL << 32);
-    return (offset * whole + part) | (counts - 1);
-  }
-
   __host__ __device__ std::uint32_t operator()(T sample) const {
-    if (range <= 1ULL << 32) return guess(sample);
     if (sample < first || sample > last) return no_bin;
+    if (range <= 1ULL << 32) { // The fraction's rounding cannot reach the next bin.
+      const std::uint32_t small =
+          static_cast<std::uint32_t>(sample) - static_cast<std::uint32_t>(lower);
+      return small * whole + static_cast<std::uint32_t>(high_product(small, fraction));
+    }
     const std::uint64_t offset = static_cast<std::uint64_t>(sample) - lower;
     // This is right or one too high. The remainder is exact, though both products wrap.
     const auto bin = static_cast<std::uint32_t>(high_product(offset, fraction));
