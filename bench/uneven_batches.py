@@ -8,8 +8,8 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, pairwise, product
 from pathlib import Path
 from statistics import median
 
@@ -17,16 +17,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import yoke.torch
 
-BATCH, STEPS, ROUNDS = 256, 30, 7
+BATCH, STEPS, ROUNDS = 256, 24, 5
+RANKS = {"equal": [1, 1], "one_slow": [1, 3]}  # How slow each is.
 MicroBatches = Iterable[tuple[list[torch.Tensor], float]]
 
 
-class Model(nn.Module):
-    """Its work grows in proportion to the batch. A slow one repeats that work, to the same end."""
+class Convolutions(nn.Module):
+    """Real work. A slow rank repeats it, to the same end. Its times vary as the cores' speeds do."""
 
     def __init__(self, slowness: int) -> None:
         super().__init__()
@@ -37,9 +38,22 @@ class Model(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         # Parts of 8 stay in the cache, so that a sample costs the same in any share.
         parts = torch.split(images, 8) * self.slowness
-        return (
-            torch.stack([self.layers(x).sum() for x in parts]).sum() / self.slowness / len(images)
-        )
+        return torch.stack([self.layers(x).sum() for x in parts]).mean() * 8 / len(images)
+
+
+class Steady(nn.Module):
+    """Waits for a fixed time for each sample, in each pass, as a host does for its GPU."""
+
+    def __init__(self, slowness: int) -> None:
+        super().__init__()
+        self.layer, self.slowness = nn.Linear(28 * 28, 10), slowness
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        seconds = len(images) * self.slowness * 0.05 / (BATCH / 2)
+        time.sleep(seconds / 3)
+        out: torch.Tensor = self.layer(images.flatten(1)).mean()
+        out.register_hook(lambda _: time.sleep(seconds * 2 / 3))  # type: ignore[no-untyped-call, unused-ignore]
+        return out
 
 
 def step_seconds(model: nn.Module, steps: Iterable[MicroBatches]) -> list[float]:
@@ -60,26 +74,30 @@ def whole(loader: DataLoader[tuple[torch.Tensor, ...]]) -> Iterator[MicroBatches
     return ([(batch, 1)] for batch in loader)
 
 
-def one_round(data: TensorDataset, slowness: int) -> dict[str, float]:
-    sampler: DistributedSampler[int] = DistributedSampler(data)
-    plain_loader = DataLoader(data, BATCH // 2, sampler=sampler)
-    ddp = DistributedDataParallel(Model(slowness))
-    plain = median(step_seconds(ddp, whole(plain_loader))[9:])
-    ddp = DistributedDataParallel(Model(slowness))
-    loader = yoke.torch.Loader(ddp, data, BATCH)
-    uneven = step_seconds(ddp, loader)
+def one_round(
+    data: TensorDataset, model: Callable[[int], nn.Module], slowness: list[int]
+) -> dict[str, float]:
+    own = slowness[dist.get_rank()]
+    share = round(BATCH / own / sum(1 / s for s in slowness))
+
+    def in_ddp(batch: int) -> float:
+        loader = DataLoader(data, batch, shuffle=True)
+        steps = islice(whole(loader), STEPS)
+        return median(step_seconds(DistributedDataParallel(model(own)), steps)[9:])
+
+    plain, by_hand = in_ddp(BATCH // 2), in_ddp(share)
+    ddp = DistributedDataParallel(model(own))
+    uneven = step_seconds(ddp, yoke.torch.Loader(ddp, data, BATCH))
 
     # The ideal is both ranks at once on their true shares, with no communication and no waiting.
-    everyone = [0] * 2
-    dist.all_gather_object(everyone, slowness)
-    share = round(BATCH / slowness / sum(1 / s for s in everyone))
-    alone = median(step_seconds(Model(slowness), islice(whole(DataLoader(data, share)), 15)))
+    alone = median(step_seconds(model(own), islice(whole(DataLoader(data, share)), 15)))
     rate = torch.tensor(share / alone)
     dist.all_reduce(rate)
     ideal = BATCH / rate.item()
     return {
         "ideal_ms": 1e3 * ideal,
         "ddp_of_ideal": ideal / plain,
+        "true_shares_of_ideal": ideal / by_hand,
         "yoke_tenth_step_of_ideal": ideal / uneven[9],
         "yoke_of_ideal": ideal / median(uneven[9:]),
         "yoke_over_ddp": median(uneven[9:]) / plain,
@@ -90,9 +108,10 @@ def main(rank: int, store: str, output: Path) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     data, entries = TensorDataset(torch.rand(BATCH * STEPS, 1, 28, 28)), []
-    for name, slowness in [("torch/equal", 1), ("torch/one_slow", 1 + 2 * rank)]:
-        rounds = [one_round(data, slowness) for _ in range(ROUNDS)]
-        entries.append({"name": name} | {key: median(r[key] for r in rounds) for key in rounds[0]})
+    for model, (name, slowness) in product([Steady, Convolutions], RANKS.items()):
+        rounds = [one_round(data, model, slowness) for _ in range(ROUNDS)]
+        figures = {key: median(r[key] for r in rounds) for key in rounds[0]}
+        entries.append({"name": f"torch/{model.__name__.lower()}/{name}"} | figures)
     if rank == 0:
         output.write_text(json.dumps({"context": {"machine": "this CPU"}, "benchmarks": entries}))
     dist.destroy_process_group()
