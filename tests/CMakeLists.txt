@@ -25,7 +25,8 @@ set(portable ${basics} ${ordered} ${ranges} ${rows} algorithm/numbers.cu transfe
 set(differential differential/numbers.cu differential/records.cu)
 # Tests that bring their own rigs.
 set(guest guest/streams.cu guest/memory.cu)
-set(machines device/devices.cu transfer/links.cu pool/adaptation.cu algorithm/kernels.cu)
+set(machines device/devices.cu transfer/links.cu pool/adaptation.cu algorithm/kernels.cu
+  algorithm/sort_waves.cu)
 
 function(add_source_tests prefix program)
   cmake_parse_arguments(arg "" "" "SOURCES;ENVIRONMENT" ${ARGN})

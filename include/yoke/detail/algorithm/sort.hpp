@@ -7,10 +7,26 @@
 #include <yoke/detail/math/orders.hpp>
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
+
+/// Returns the number of waves in which GPUs exchange their elements, so that one is merged while
+/// the next is on its way. Issuing a wave takes about one latency for each pair of devices, which
+/// should be at most half of the time that it travels.
+inline std::size_t waves_for(const runtime& pool, const partition& split, std::size_t item_bytes) {
+  double latencies = 0;
+  for (std::size_t d = 0; d < pool.size(); ++d) {
+    const device_properties device = pool.properties(d);
+    if (!device.is_gpu || device.bytes_per_latency <= 0) return 1;
+    latencies = std::max(latencies, static_cast<double>(split.counts()[d] * item_bytes) /
+                                        device.bytes_per_latency);
+  }
+  const auto waves = static_cast<std::size_t>(latencies) / (2 * pool.size() * pool.size()) + 1;
+  return waves < 3 ? 1 : std::min<std::size_t>(waves, 8);
+}
 
 /// V is void if there are only keys. `Less` is from `order_for`.
 template <class K, class V, class Less>
@@ -19,7 +35,7 @@ public:
   /// `loop` has the keys and the values as its ranges. With no values, `values` is the keys.
   sorter(pool_base& pool, chunk_loop& loop, const shards& keys, const shards& values, Less less)
       : pool_(pool), loop_(loop), split_(loop.fixed_partition()), shards_(pool.size()),
-        less_(less) {
+        segments_(pool.size()), less_(less) {
     for (std::size_t d = 0; d < shards_.size(); ++d)
       shards_[d] = {{reinterpret_cast<K*>(keys.at(d))},
                     {reinterpret_cast<typename buffers::value_type*>(values.at(d))},
@@ -33,13 +49,16 @@ public:
       with_merges[s.device()] = bytes[s.device()] + own.count / 16;
     });
     require_memory(runtime_of(pool_), "sort", with_merges);
-    const auto workspace = new_storage(pool_, partition(bytes), 1, "sort");
-    if (is_spread(split_))
-      runtime_of(pool_).test_links(); // Their tests must not wait behind the sorts.
+    if (is_spread(split_)) plan_exchange(with_merges);
+    std::vector<std::size_t> with_segment = bytes;
+    for (std::size_t d = 0; d < shards_.size() && waves_ > 1; ++d)
+      with_segment[d] = buffers::aligned(bytes[d]) + segments_[d].spare_bytes();
+    const auto workspace = new_storage(pool_, partition(with_segment), 1, "sort");
 
     const auto sort_shard = [&](chunk& c) {
       const std::size_t d = c.device();
       shards_[d].use_spare(workspace->at(d));
+      if (waves_ > 1) segments_[d].use_spare(workspace->at(d) + buffers::aligned(bytes[d]));
       on_backend(c,
                  [&](auto on) { sort_items(on, shards_[d], workspace->at(d), bytes[d], less_); });
     };
@@ -60,7 +79,10 @@ private:
   chunk_loop& loop_;
   const partition& split_;
   std::vector<buffers> shards_;
+  std::vector<buffers> segments_; // Only their spares are set: room to merge what a wave brings.
   Less less_;
+  std::size_t waves_ = 1, pivots_ = 1;
+  count_table cuts_;
 
   template <class Body>
   void each_shard(const char* name, Body body) {
@@ -68,26 +90,56 @@ private:
         name, split_, [&](shard& s) { body(s, shards_[s.device()]); }, false);
   }
 
+  /// Chooses several waves if they pay, and if there is room for a segment beside `bytes`.
+  void plan_exchange(std::vector<std::size_t> bytes) {
+    runtime& pool = runtime_of(pool_);
+    pool.test_links(); // Their tests must not wait behind the sorts.
+    pivots_ = pivots_for(pool, split_, sizeof(K));
+    waves_ = waves_for(
+        pool, split_, sizeof(K) + (buffers::has_values ? sizeof(typename buffers::value_type) : 0));
+    const cut_search search(split_, waves_, pivots_);
+    for (std::size_t d = 0; d < shards_.size(); ++d) {
+      segments_[d].count = search.longest_segment(d);
+      bytes[d] = buffers::aligned(bytes[d]) + segments_[d].spare_bytes();
+    }
+    if (!has_memory(pool, bytes)) waves_ = 1;
+  }
+
+  /// Copies elements [first, last) from the spare.
+  static void copy_back(shard& s, const buffers& b, std::size_t first, std::size_t last) {
+    if (first == last) return;
+    copy_on_device(s, b.keys[0] + first, b.keys[1] + first, last - first);
+    if (buffers::has_values)
+      copy_on_device(s, b.values[0] + first, b.values[1] + first, last - first);
+  }
+
   /// Leaves the elements in the vectors, if they ended in the spare.
   void copy_back() {
     each_shard("sort: copy back", [](shard& s, buffers& own) {
-      if (std::exchange(own.current, 0) == 0) return;
-      copy_on_device(s, own.keys[0], own.keys[1], own.count);
-      if (buffers::has_values) copy_on_device(s, own.values[0], own.values[1], own.count);
+      if (std::exchange(own.current, 0) == 1) copy_back(s, own, 0, own.count);
     });
   }
 
-  void exchange_and_merge() {
-    std::vector<const K*> sorted;
-    for (const buffers& b : shards_)
-      sorted.push_back(b.keys[b.current]);
-    const auto cuts = find_cuts(runtime_of(pool_), split_, sorted, less_);
+  /// Returns where, on device `to`, the segment that a wave brings begins.
+  [[nodiscard]] std::size_t segment_begin(std::size_t to, std::size_t wave) const {
+    const std::vector<std::size_t>& cut = cuts_[to * waves_ + wave];
+    return std::reduce(cut.begin(), cut.end()) - split_.offset(to);
+  }
 
-    exchange moves;
-    std::vector<std::vector<std::size_t>> ends_of_runs(shards_.size());
+  /// Returns the ends of the sorted runs in that segment, from its beginning.
+  [[nodiscard]] std::vector<std::size_t> ends_of_runs(std::size_t to, std::size_t wave) const {
+    std::vector<std::size_t> ends;
+    for (std::size_t from = 0, b = to * waves_ + wave, end = 0; from < shards_.size(); ++from)
+      if (const std::size_t n = cuts_[b + 1][from] - cuts_[b][from]; n > 0)
+        ends.push_back(end += n);
+    return ends;
+  }
+
+  void add_wave(exchange& moves, std::size_t wave) const {
     for (std::size_t to = 0; to < shards_.size(); ++to)
-      for (std::size_t from = 0, filled = 0; from < shards_.size(); ++from) {
-        const std::size_t first = cuts[to][from], n = cuts[to + 1][from] - first;
+      for (std::size_t from = 0, filled = segment_begin(to, wave); from < shards_.size(); ++from) {
+        const std::size_t b = to * waves_ + wave, first = cuts_[b][from],
+                          n = cuts_[b + 1][from] - first;
         if (n == 0) continue;
         const buffers &source = shards_[from], &target = shards_[to];
         const auto move = [&](const auto& old_place, const auto& new_place) {
@@ -98,13 +150,51 @@ private:
         };
         move(source.keys, target.keys);
         if (buffers::has_values) move(source.values, target.values);
-        ends_of_runs[to].push_back(filled += n);
+        filled += n;
       }
+    if (waves_ > 1) moves.wave_ends.push_back(moves.flows.size());
+  }
+
+  void exchange_and_merge() {
+    std::vector<const K*> sorted;
+    for (const buffers& b : shards_)
+      sorted.push_back(b.keys[b.current]);
+    cut_search search(split_, waves_, pivots_);
+    cuts_ = find_cuts(runtime_of(pool_), split_, search, sorted, less_);
+
+    const auto merge_wave = [&](std::size_t wave) {
+      for (std::size_t d = 0; d < shards_.size() && wave == 0; ++d)
+        shards_[d].current ^= 1;
+      each_shard("sort: merge", [&](shard& s, buffers& own) {
+        waves_ == 1 ? merge(s, own, ends_of_runs(s.device(), 0)) : merge_segment(s, own, wave);
+      });
+    };
+    exchange moves;
+    for (std::size_t wave = 0; wave < waves_; ++wave)
+      add_wave(moves, wave);
+    moves.after_wave = merge_wave;
     runtime_of(pool_).send("sort: exchange", moves);
+    if (waves_ == 1) return merge_wave(0);
     for (buffers& b : shards_)
-      b.current ^= 1;
-    each_shard("sort: merge",
-               [&](shard& s, buffers& own) { merge(s, own, ends_of_runs[s.device()]); });
+      b.current = 0;
+  }
+
+  /// Merges a segment where it arrived. If that is the spare, the last two waves also copy back, so
+  /// that little is left to do when the last has arrived.
+  void merge_segment(shard& s, const buffers& own, std::size_t wave) const {
+    const std::size_t d = s.device(), begin = segment_begin(d, wave), last = waves_ - 1;
+    buffers segment = segments_[d];
+    segment.keys[0] = own.keys[own.current] + begin;
+    if (buffers::has_values) segment.values[0] = own.values[own.current] + begin;
+    merge(s, segment, ends_of_runs(d, wave));
+    if (segment.current == 1) copy_back(s, segment, 0, segment_begin(d, wave + 1) - begin);
+    if (own.current == 0 || wave + 1 < last) return;
+    for (std::size_t b = 0; b + 1 < cuts_.size(); b += waves_) {
+      // Up to here the elements are merged, and the last wave does not read the vector.
+      const std::size_t early = std::clamp(segment_begin(d, last), cuts_[b][d], cuts_[b + last][d]);
+      wave < last ? copy_back(s, own, cuts_[b][d], early)
+                  : copy_back(s, own, early, cuts_[b + waves_][d]);
+    }
   }
 
   /// Merges the sorted runs that end at `ends`, neighbours first, which keeps the sort stable.

@@ -1,56 +1,42 @@
 // Finds where sorted shards must be cut, comparing only on the devices.
 #pragma once
 
+#include <yoke/detail/algorithm/cut_search.hpp>
 #include <yoke/detail/algorithm/partials.hpp>
-#include <yoke/detail/plan/compilation.hpp>
 
 #include <algorithm>
 #include <cstddef>
-#include <numeric>
+#include <memory>
 #include <vector>
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-/// An element by its place. Equal keys are ordered by this, which keeps the sort stable and makes
-/// every cut exact.
-struct position {
-  std::size_t device, index;
-};
-
-/// For each border of a partition and each device, a window that holds the number of that device's
-/// elements which belong before the border. Ranks of pivots narrow the windows until they close.
-class cut_search {
-public:
-  explicit cut_search(const partition& split);
-
-  /// The quartiles of each open window, by device. None once the search has ended.
-  YOKE_ON_DEMAND
-  [[nodiscard]] std::vector<position> pivots() const;
-
-  /// `ranks[d][p]` of device d's elements come before pivot p.
-  void narrow(const std::vector<position>& pivots,
-              const std::vector<std::vector<std::size_t>>& ranks);
-
-  /// `[b][d]` of device d's elements go to devices before b.
-  [[nodiscard]] const std::vector<std::vector<std::size_t>>& cuts() const;
-
-private:
-  const partition& split_;
-  std::vector<std::vector<std::size_t>> low_, high_;
-
-  static void require(bool is_consistent);
-
-  /// The cuts of a border must add up to its offset.
-  void tighten();
-};
+/// Returns the number of pivots for a round. A GPU's round trip costs as much as ranking thousands,
+/// which cuts most sorts in two rounds. A CPU's costs little.
+inline std::size_t pivots_for(const runtime& pool, const partition& split, std::size_t key_bytes) {
+  std::size_t most = std::min<std::size_t>(8192, split.total() / 64);
+  for (std::size_t d = 0; d < pool.size(); ++d) {
+    if (split.counts()[d] == 0) continue;
+    const device_properties device = pool.properties(d);
+    most = std::min(most, device.staging_bytes / 8 / (key_bytes + sizeof(std::size_t)));
+    if (!device.is_gpu) most = std::min<std::size_t>(most, 256);
+  }
+  return std::max<std::size_t>(most, 1);
+}
 
 template <class K>
-struct gather_keys {
+struct gather_pivots {
   const K* keys;
-  const std::size_t* at;
+  const pivot_run* runs; ///< This device's own.
   K* out;
-  __host__ __device__ void operator()(std::size_t p) const { out[p] = keys[at[p]]; }
+  __host__ __device__ void operator()(std::size_t i) const {
+    const std::size_t p = runs->first + i;
+    const pivot_run* run = runs;
+    while (p >= run->first + run->count)
+      ++run;
+    out[i] = keys[run->index(p)];
+  }
 };
 
 /// Pivots before `own` are from earlier devices, and so go ahead of equal keys here.
@@ -76,124 +62,42 @@ struct rank_pivots {
 
 /// `keys[d]` is device d's sorted shard. The result is that of cut_search::cuts.
 template <class K, class Less>
-std::vector<std::vector<std::size_t>> find_cuts(runtime& pool, const partition& split,
-                                                const std::vector<const K*>& keys, Less less) {
-  cut_search search(split);
-  for (std::vector<position> pivots = search.pivots(); !pivots.empty(); pivots = search.pivots()) {
-    std::vector<std::size_t> counts(pool.size()), at;
-    for (const position& p : pivots) {
-      ++counts[p.device];
-      at.push_back(p.index);
+count_table find_cuts(runtime& pool, const partition& split, cut_search& search,
+                      const std::vector<const K*>& keys, Less less) {
+  for (auto runs = search.next_round(); !runs.empty(); runs = search.next_round()) {
+    std::vector<std::size_t> run_counts(pool.size()), counts(pool.size());
+    for (const pivot_run& run : runs) {
+      ++run_counts[run.device];
+      counts[run.device] += run.count;
     }
-    const partition owners(counts);
-    const auto values =
-        std::make_unique<K[]>(at.size()); // NOLINT(*-avoid-c-arrays): K may be bool.
-    pool.on_devices(
-        "sort: pivots", owners,
-        [&](shard& s) {
-          const std::size_t first = owners.offset(s.device()), n = counts[s.device()];
-          K* const out = s.scratch<K>(n).data();
-          launch(s, n,
-                 gather_keys<K>{keys[s.device()], s.upload(std::span(at).subspan(first, n)).data(),
-                                out});
-          download(s, &values[first], out, n);
-        },
-        true);
+    const partition run_owners(run_counts), owners(counts);
+    const std::size_t total = owners.total();
+    const std::size_t room = std::max(total, search.pivots()); // Every round reuses the blocks.
+    const auto pivots = std::make_unique<K[]>(total); // NOLINT(*-avoid-c-arrays): K may be bool.
+    const auto gather = [&](shard& s) {
+      const std::size_t d = s.device();
+      const auto own = s.upload(std::span(runs).subspan(run_owners.offset(d), run_counts[d]));
+      K* const out = s.scratch<K>(room).data();
+      launch(s, counts[d], gather_pivots<K>{keys[d], own.data(), out});
+      download(s, &pivots[owners.offset(d)], out, counts[d]);
+    };
+    pool.on_devices("sort: pivots", owners, gather, true);
 
-    std::vector ranks(pool.size(), std::vector<std::size_t>(at.size()));
-    pool.on_devices(
-        "sort: ranks", split,
-        [&](shard& s) {
-          const std::size_t d = s.device();
-          std::size_t* const out = s.scratch<std::size_t>(at.size()).data();
-          launch(s, at.size(),
-                 rank_pivots<K, Less>{keys[d], s.upload(std::span(values.get(), at.size())).data(),
-                                      split.counts()[d], owners.offset(d), out, less});
-          download(s, ranks[d].data(), out, at.size());
-        },
-        true);
-    for (std::size_t p = 0; p < pivots.size(); ++p)
-      ranks[pivots[p].device][p] = pivots[p].index;
-    search.narrow(pivots, ranks);
+    count_table ranks(pool.size(), std::vector<std::size_t>(total));
+    const auto rank = [&](shard& s) {
+      const std::size_t d = s.device();
+      K* const in = s.scratch<K>(room).data();
+      std::size_t* const out = s.scratch<std::size_t>(room).data();
+      upload(s, in, pivots.get(), total);
+      launch(s, total,
+             rank_pivots<K, Less>{keys[d], in, split.counts()[d], owners.offset(d), out, less});
+      download(s, ranks[d].data(), out, total);
+    };
+    pool.on_devices("sort: ranks", split, rank, true);
+    search.narrow(runs, ranks);
   }
   return search.cuts();
 }
 
 } // namespace YOKE_ABI
 } // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE cut_search::cut_search(const partition& split)
-    : split_(split),
-      low_(split.counts().size() + 1, std::vector<std::size_t>(split.counts().size())),
-      high_(low_.size(), split.counts()) {
-  tighten();
-}
-
-YOKE_INLINE_ON_DEMAND
-std::vector<position> cut_search::pivots() const {
-  std::vector<position> chosen;
-  for (std::size_t b = 0; b < low_.size(); ++b)
-    for (std::size_t d = 0; d < low_[b].size(); ++d)
-      for (std::size_t q = 1; q < 4 && low_[b][d] < high_[b][d]; ++q)
-        chosen.push_back({d, low_[b][d] + (high_[b][d] - low_[b][d]) * q / 4});
-  const auto key = [](const position& p) { return std::pair(p.device, p.index); };
-  std::ranges::sort(chosen, {}, key);
-  chosen.erase(std::ranges::unique(chosen, {}, key).begin(), chosen.end());
-  return chosen;
-}
-
-YOKE_INLINE void cut_search::narrow(const std::vector<position>& pivots,
-                                    const std::vector<std::vector<std::size_t>>& ranks) {
-  for (std::size_t p = 0; p < pivots.size(); ++p) {
-    std::size_t rank = 0;
-    for (const auto& on_device : ranks)
-      rank += on_device[p];
-    for (std::size_t b = 0; b < low_.size(); ++b)
-      for (std::size_t d = 0; d < ranks.size(); ++d) {
-        if (rank < split_.offset(b)) {
-          low_[b][d] = std::max(low_[b][d], ranks[d][p] + (d == pivots[p].device));
-        } else {
-          high_[b][d] = std::min(high_[b][d], ranks[d][p]);
-        }
-      }
-  }
-  tighten();
-}
-
-YOKE_INLINE const std::vector<std::vector<std::size_t>>& cut_search::cuts() const {
-  for (std::size_t b = 1; b < low_.size(); ++b)
-    require(std::equal(low_[b - 1].begin(), low_[b - 1].end(), low_[b].begin(), std::less_equal{}));
-  return low_;
-}
-
-YOKE_INLINE void cut_search::require(bool is_consistent) {
-  if (!is_consistent)
-    throw invalid_argument(
-        "the comparator is no strict weak order, as `a < b` is not with NaN. The "
-        "sort may have lost or repeated elements, so fill the vectors again. "
-        "std::less and std::greater sort NaN to the ends.");
-}
-
-YOKE_INLINE void cut_search::tighten() {
-  for (std::size_t b = 0; b < low_.size(); ++b) {
-    const std::size_t least = std::reduce(low_[b].begin(), low_[b].end());
-    const std::size_t most = std::reduce(high_[b].begin(), high_[b].end()),
-                      target = split_.offset(b);
-    require(least <= target && target <= most &&
-            std::equal(low_[b].begin(), low_[b].end(), high_[b].begin(), std::less_equal{}));
-    for (std::size_t d = 0; d < low_[b].size(); ++d) {
-      const std::size_t low = low_[b][d], high = high_[b][d];
-      low_[b][d] = high - std::min(high - low, most - target);
-      high_[b][d] = low + std::min(high - low, target - least);
-    }
-  }
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-#endif

@@ -9,6 +9,7 @@
 #include <yoke/plan/device_info.hpp>
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <memory_resource>
 #include <optional>
@@ -29,6 +30,8 @@ public:
   backend& api;
   event_cache events;
   stream main{events}, in{events}, out{events};
+  /// More streams for incoming copies, made when first needed. Their work is joined into `in`.
+  std::array<std::optional<stream>, 3> lanes;
   event bridge = main.record(); ///< This event orders `main` with users' streams.
   memory mem;
   host_link link;
@@ -49,7 +52,8 @@ public:
 
   [[nodiscard]] bool is_gpu() const noexcept { return info.kind == device_kind::gpu; }
   [[nodiscard]] bool is_idle() const noexcept {
-    return main.is_idle() && in.is_idle() && out.is_idle() &&
+    const auto is_busy = [](const std::optional<stream>& s) { return s && !s->is_idle(); };
+    return main.is_idle() && in.is_idle() && out.is_idle() && !any_where(lanes, is_busy) &&
            (!others_ ||
             (others_->main.is_idle() && others_->in.is_idle() && others_->out.is_idle()));
   }

@@ -214,7 +214,7 @@ void runtime::send(const std::string& name, const exchange& e, function_ref<void
   const nvtx_range range(name);
   has_exchanged_ = size() > 1;
   const auto issue = [&] { transfers_->run(e, background_.is_open(), meanwhile); };
-  meanwhile ? issue() : traced(name, issue);
+  meanwhile || !e.wave_ends.empty() ? issue() : traced(name, issue);
   settle(false);
   if (!e.is_collective) return;
   std::size_t bytes = 0;

@@ -15,13 +15,21 @@ inline namespace YOKE_ABI {
 /// in `main`. It lives for one exchange, and is used on the coordinator.
 class copy_issuer {
 public:
-  /// Transfers start after the work that is in the main streams now.
-  copy_issuer(device_set& devices, link_table& links)
-      : devices_(devices), links_(links), readers_(devices.size()) {
+  /// Transfers start after the work that is in the main streams now. If it `has_lanes`, a GPU takes
+  /// copies from several others at once, so that a slow sender does not hold up the rest. Then only
+  /// `mark` orders them, and their sources must be ready from the start.
+  copy_issuer(device_set& devices, link_table& links, bool has_lanes = false)
+      : devices_(devices), links_(links), readers_(devices.size()),
+        lanes_(has_lanes ? std::min(devices.size() - 1, devices[0].lanes.size()) : 0) {
     for (const std::size_t i : devices.everyone()) {
       starts_.push_back(devices[i].main.record());
       devices[i].in.wait_for(starts_.back());
       devices[i].out.wait_for(starts_.back());
+      for (std::size_t k = 0; k < lanes_; ++k) {
+        std::optional<stream>& lane = devices[i].lanes[k];
+        if (!lane) lane.emplace(devices[i].events);
+        lane->wait_for(starts_.back());
+      }
     }
   }
 
@@ -43,9 +51,9 @@ public:
         source.link.downloaded -= bytes;
         source.link.flush();
       } else if (links_.is_direct(from.device, to.device)) {
-        target.in.wait_for(ready != nullptr ? *ready : starts_[from.device]);
-        target.api.copy_from_peer(to.data, source.info.ordinal, from.data, bytes,
-                                  target.in.handle());
+        stream& in = incoming(source, target);
+        in.wait_for(ready != nullptr ? *ready : starts_[from.device]);
+        target.api.copy_from_peer(to.data, source.info.ordinal, from.data, bytes, in.handle());
         if (!contains(readers_[from.device], to.device)) readers_[from.device].push_back(to.device);
       } else {
         staged.push_back(to);
@@ -67,11 +75,25 @@ public:
   /// sent afterwards.
   [[nodiscard]] std::vector<event> release_starts() { return std::move(starts_); }
 
-  /// Orders each main stream after the transfers that touch its device.
-  void join() {
+  /// The points that the transfers so far end at, by device.
+  struct progress {
+    std::vector<event> in, out;
+  };
+
+  [[nodiscard]] progress mark() {
+    for (const std::size_t i : devices_.everyone())
+      for (std::size_t k = 0; k < lanes_; ++k)
+        devices_[i].in.wait_for(devices_[i].lanes[k]->record());
+    return {devices_.record_all(&device::in), devices_.record_all(&device::out)};
+  }
+
+  /// Orders each main stream after the transfers up to `point` that touch its device.
+  void join(const progress& point) {
     for (const std::size_t i : devices_.everyone()) {
-      devices_[i].main.wait_for(devices_[i].in.record());
-      devices_[i].main.wait_for(reads_of(i));
+      devices_[i].main.wait_for(point.in[i]);
+      devices_[i].main.wait_for(point.out[i]);
+      for (const std::size_t reader : readers_[i])
+        devices_[i].main.wait_for(point.in[reader]);
     }
   }
 
@@ -81,6 +103,12 @@ private:
   std::vector<event> starts_;
   // By device, those that have copied directly from it.
   std::vector<std::vector<std::size_t>> readers_;
+  std::size_t lanes_;
+
+  [[nodiscard]] stream& incoming(const device& from, device& to) const {
+    if (lanes_ == 0) return to.in;
+    return *to.lanes[(to.index + devices_.size() - from.index) % devices_.size() % lanes_];
+  }
 
   void stage(device& source, const std::byte* data, std::span<const flow::target> targets,
              std::size_t bytes) {
@@ -90,7 +118,7 @@ private:
       source.out.copy(slot.data, data + at, n);
       const event filled = source.out.record();
       for (const flow::target& to : targets) {
-        stream& in = devices_[to.device].in;
+        stream& in = incoming(source, devices_[to.device]);
         in.wait_for(filled);
         devices_[to.device].link.sampler.upload(to.data + at, slot.data, n, in);
         slot.uses.push_back(in.record());

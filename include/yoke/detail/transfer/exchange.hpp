@@ -2,6 +2,7 @@
 
 #include <yoke/detail/device/callable.hpp>
 #include <yoke/detail/device/device.hpp>
+#include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/transfer/reducer.hpp>
 
 #include <algorithm>
@@ -84,6 +85,11 @@ public:
   /// Whether peer access covers all of its memory. It does not cover that of cudaMallocAsync, which
   /// a user's buffers may be in.
   bool is_peer_mapped = true;
+  /// If there are any, the flows are copies that go in waves, which end at these indices. All are
+  /// issued first. Then `after_wave` is called for each, and what it puts in the main streams runs
+  /// once that wave has arrived, beside the later ones.
+  std::vector<std::size_t> wave_ends;
+  function_ref<void(std::size_t wave)> after_wave;
 
   /// Adds a flow with no sources or targets yet.
   flow& add(std::size_t count, std::size_t element_bytes = 1) {
@@ -112,6 +118,7 @@ public:
       spare_.push_back(std::move(flows.back()));
     }
     combine_fns.clear();
+    wave_ends.clear();
     is_collective = false;
     is_peer_mapped = true;
   }

@@ -29,7 +29,8 @@ public:
 
   void run(const exchange& e, bool is_background, function_ref<void()> meanwhile) {
     if (devices_.size() == 1 && !meanwhile) return copy_locally(e);
-    if (!devices_.is_several_gpus() || devices_.size() > fold_rows::most_listed)
+    if (!e.wave_ends.empty() || !devices_.is_several_gpus() ||
+        devices_.size() > fold_rows::most_listed)
       return run_pipeline(e, meanwhile);
     auto& boxes = mailboxes_[is_background ? 1 : 0];
     const bool is_reduction = !e.combine_fns.empty() && e.flows[0].sources.size() > 1;
@@ -170,7 +171,9 @@ private:
   }
 
   void run_pipeline(const exchange& e, function_ref<void()> meanwhile) {
+    const bool overlaps = meanwhile || !e.wave_ends.empty();
     std::optional<copy_issuer> issuer;
+    std::vector<copy_issuer::progress> arrivals;
     devices_.on_coordinator([&](device&) {
       const std::vector<port> ports = measure_ports(devices_, links_);
       user_kernels kernels;
@@ -181,21 +184,37 @@ private:
         plans.push_back(
             {&e.flows[i], folds.empty() ? nullptr : &folds[i], owners(e, e.flows[i], ports)});
       }
-      pipeline rounds(devices_, links_, plans, unit());
-      rounds.issue(issuer.emplace(devices_, links_));
-      if (!meanwhile) issuer->join();
+      using wave_plan = pipeline YOKE_ON_DEMAND_ARGUMENTS;
+      std::vector<wave_plan> waves;
+      // Waves are cut more coarsely, since the host must have time left to issue what follows them.
+      const double piece_unit = unit() * (e.wave_ends.empty() ? 1 : 4);
+      for (std::size_t begin = 0; waves.empty() || waves.size() < e.wave_ends.size();) {
+        const std::size_t end = e.wave_ends.empty() ? plans.size() : e.wave_ends[waves.size()];
+        waves.emplace_back(devices_, links_, std::span(plans).subspan(begin, end - begin),
+                           piece_unit);
+        begin = end;
+      }
+      issuer.emplace(devices_, links_, !e.wave_ends.empty() && devices_.size() > 2);
+      for (wave_plan& wave : waves) {
+        wave.issue(*issuer);
+        arrivals.push_back(issuer->mark());
+      }
+      if (!overlaps) issuer->join(arrivals[0]);
       if (links_.has(route::direct)) // Direct copies all run in the `in` streams.
         watch(issuer->release_starts(), devices_.record_all(&device::in), e.flows,
               std::move(kernels));
     });
-    if (!meanwhile) return;
+    if (!overlaps) return;
     try {
-      meanwhile();
+      if (meanwhile) meanwhile();
+      for (std::size_t wave = 0; wave < arrivals.size(); ++wave) {
+        devices_.on_coordinator([&](device&) { issuer->join(arrivals[wave]); });
+        if (!e.wave_ends.empty()) e.after_wave(wave);
+      }
     } catch (...) {
       devices_.finally([] {}); // The transfers were never joined.
       throw;
     }
-    devices_.on_coordinator([&](device&) { issuer->join(); });
   }
 };
 
