@@ -44,6 +44,7 @@ YOKE_INLINE device_set::device_set(pool_options given, const gpu_filter& filter)
 YOKE_INLINE void device_set::on(std::span<const std::size_t> indices, task work) {
   try {
     workers_.run(indices, [&](std::size_t i) {
+      if (chosen.members[i].kind == device_kind::cpu) workers_.keep_apart(i);
       backends_[i]->select();
       work(*devices_[i]);
     });

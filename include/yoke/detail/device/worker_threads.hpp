@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/detail/device/posix.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/detail/plan/search.hpp>
@@ -53,6 +54,10 @@ public:
 
   [[nodiscard]] bool is_busy() const noexcept { return busy_ != 0; }
 
+  /// Moves the calling worker if another that calls this is on its core. The thread that wakes them
+  /// holds a core at that moment, so Linux stacks two workers on another, and is slow to part them.
+  void keep_apart(std::size_t index) noexcept;
+
   /// Runs `work` on the `chosen` threads at once, and `meanwhile` on the calling thread. When all
   /// have returned, it rethrows the exception of the first in the list that threw.
   void run(std::span<const std::size_t> chosen, task work, task meanwhile = {});
@@ -60,6 +65,7 @@ public:
 private:
   struct alignas(64) worker {
     std::atomic<std::uint32_t> tasks{0};
+    std::atomic<int> core{-1}; // As `keep_apart` last saw it.
     std::exception_ptr thrown;
     std::thread thread;
   };
@@ -112,6 +118,18 @@ YOKE_INLINE void worker_threads::run(std::span<const std::size_t> chosen, task w
   for (const std::size_t i : chosen)
     if (auto thrown = std::exchange(workers_[i].thrown, nullptr); !first) first = std::move(thrown);
   if (first) std::rethrow_exception(first);
+}
+
+YOKE_INLINE void worker_threads::keep_apart(std::size_t index) noexcept {
+  worker& self = workers_[index];
+  const int core = current_core();
+  if (core == self.core) return;
+  const auto is_taken = [&](int by_another) {
+    return any_where(workers_,
+                     [&](const worker& w) { return &w != &self && w.core == by_another; });
+  };
+  if (is_taken(core)) move_to_free_core(is_taken);
+  self.core = current_core();
 }
 
 YOKE_INLINE void worker_threads::await_change(const std::atomic<std::uint32_t>& value,
