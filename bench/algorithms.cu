@@ -198,8 +198,8 @@ double time_sort(stopwatch& time, resident_data& d) {
 /// The rig must run every block of a sort, so it has fewer keys there.
 std::size_t keys_to_sort() { return on_rig() ? 1 << 23 : 1 << 28; }
 
-SCENARIO(sorting, sort) {
-  const std::size_t n = keys_to_sort();
+double sort_over_bound(stopwatch& time, std::size_t n) {
+
   by_hand hand(time, n, scramble);
   const double local = hand.ideal(
       [](card& c, std::size_t items) {
@@ -229,7 +229,13 @@ SCENARIO(sorting, sort) {
     const auto count = static_cast<double>(d.x.partition().counts()[i]);
     exchange = std::max(exchange, count * (1 - count / static_cast<double>(n)) / links[i]);
   }
-  figures["over_bound"] = time_sort(time, d) / (local + exchange);
+  return time_sort(time, d) / (local + exchange);
+}
+
+SCENARIO(sorting, sort) { figures["over_bound"] = sort_over_bound(time, keys_to_sort()); }
+
+SCENARIO(sorting, four_times_the_keys) {
+  figures["over_bound"] = sort_over_bound(time, 4 * keys_to_sort());
 }
 
 /// The time and the memory of a job, over those of a tenth of it.
