@@ -10,7 +10,9 @@ struct host_cost {
   double calls, waits, allocations;
 };
 
-double host_waits() { return count_all(static_cast<int>(yoke::list_devices().size()), "host_waits"); }
+double host_waits() {
+  return count_all(static_cast<int>(yoke::list_devices().size()), "host_waits");
+}
 
 /// The mean over 32 calls, of which the pool times one.
 template <class Twin, class Call>
@@ -25,8 +27,7 @@ host_cost cost_of(Twin& twin, Call call) {
   for (int i = 0; i < times; ++i)
     call(twin);
   const auto allocations = static_cast<double>(heap_allocations);
-  const host_cost all{vrig_count(-1, "api_calls") - calls, host_waits() - waits,
-                      allocations};
+  const host_cost all{vrig_count(-1, "api_calls") - calls, host_waits() - waits, allocations};
   twin.wait();
   return {all.calls / times, all.waits / times, all.allocations / times};
 }
