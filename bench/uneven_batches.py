@@ -27,7 +27,7 @@ MicroBatches = Iterable[tuple[list[torch.Tensor], float]]
 
 
 class Convolutions(nn.Module):
-    """Real work. A slow rank repeats it, to the same end. Its times vary as the cores' speeds do."""
+    """Real work. A slow rank repeats it, to the same end. Its times vary with the cores."""
 
     def __init__(self, slowness: int) -> None:
         super().__init__()

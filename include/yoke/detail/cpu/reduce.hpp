@@ -22,10 +22,11 @@ T fold_serially(In in, std::size_t first, std::size_t last, Op op) {
       std::array<T, lanes> sums;
       for (T& lane : sums)
         lane = item(in, first++);
-      for (; first + lanes <= last; first += lanes)
+      for (; first + lanes <= last; first += lanes) {
         YOKE_UNROLL
-      for (std::size_t k = 0; k < lanes; ++k)
-        sums[k] = op(sums[k], static_cast<T>(item(in, first + k)));
+        for (std::size_t k = 0; k < lanes; ++k)
+          sums[k] = op(sums[k], static_cast<T>(item(in, first + k)));
+      }
       for (const T lane : sums)
         sum = op(sum, lane);
     }

@@ -14,14 +14,14 @@ inline namespace YOKE_ABI {
 template <class Sum, class Keys, class Values, class Equal, class Op, class RunKeys, class Sums>
 void reduce_runs(on_cpu on, std::size_t n, Keys keys, Values values, Equal equal, Op op,
                  RunKeys run_keys, Sums sums, std::size_t* runs) {
-
   const run_end_at<Keys, decltype(returning<bool>(equal))> ends_run{keys, returning<bool>(equal)};
   const std::vector<std::size_t> before = flags_before(n, on.blocks(n), tabulated<bool>(ends_run));
   cpu_for_blocks(n, before.size(), [=, &before](std::size_t b, std::size_t i, std::size_t last) {
     std::size_t run = before[b];
     if (i > 0 && !ends_run(i - 1)) { // An earlier block has this run.
-      while (++i < last && !ends_run(i - 1)) {
-      }
+      do
+        ++i;
+      while (i < last && !ends_run(i - 1));
       ++run;
     }
     for (; i < last; ++run) {

@@ -36,7 +36,8 @@ __device__ void for_each_sample(In in, std::uint32_t first, std::uint32_t end, F
     }
     first += head + packs * width;
   }
-#pragma unroll(std::is_pointer_v<In> ? 1 : 4)
+  [[maybe_unused]] constexpr int unrolled = std::is_pointer_v<In> ? 1 : 4;
+#pragma unroll unrolled
   for (std::uint32_t i = first + threadIdx.x; i < end; i += histogram_threads)
     f(static_cast<T>(item(in, i)));
 }

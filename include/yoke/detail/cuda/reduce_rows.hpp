@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(row_threads)
                        T init, Op op) {
   using block_reduce = cub::BlockReduce<T, row_threads>;
   __shared__ typename block_reduce::TempStorage temp;
-  __shared__ unsigned long_rows[row_threads], long_count;
+  __shared__ unsigned long_rows[row_threads], long_count; // NOLINT(*-avoid-c-arrays)
   if (threadIdx.x == 0) long_count = 0;
   __syncthreads();
 
