@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstdarg>
 #include <ctime>
+#include <new>
 
 using namespace vrig::clock;
 
@@ -107,7 +108,8 @@ VRIG_REPLACE int pthread_create(pthread_t* handle, const pthread_attr_t* attribu
                                 void* (*function)(void*), void* argument) {
   static auto* const create = real<decltype(pthread_create)>("pthread_create");
   Thread& thread = add_thread();
-  const int error = create(handle, attributes, run_thread, new Start{thread, function, argument});
+  auto* const start = new (std::nothrow) Start{thread, function, argument};
+  const int error = start ? create(handle, attributes, run_thread, start) : EAGAIN;
   thread.handle = *handle;
   if (error) thread.due = never;
   return error;
