@@ -46,7 +46,8 @@ template <class K, class Less>
 void check_sort(yoke::pool_base& pool, const std::vector<K>& keys, Less less) {
   std::vector<int> order(keys.size());
   std::iota(order.begin(), order.end(), 0);
-  yoke::sharded_vector k(pool, keys), v(pool, order);
+  yoke::sharded_vector k(pool, keys);
+  yoke::sharded_vector v(pool, order);
   yoke::stable_sort_by_key(pool, k, v, less);
   std::ranges::stable_sort(order, less, [&](int i) { return keys[static_cast<std::size_t>(i)]; });
   CHECK(v.to_host() == order);
