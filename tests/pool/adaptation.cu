@@ -19,21 +19,21 @@ void spin(yoke::shard& s) {
 }
 
 TEST_CASE("the split follows a card that slows down and comes back") {
-  if (!on_rig("2xt4 paced scale=400000")) return;
+  if (!on_rig("2xt4 simulated sample=16K")) return;
   yoke::device_pool pool(options(2));
   const auto share_after = [&](int calls) {
     yoke::partition used;
     for (int call = 0; call < calls; ++call) {
-      used = pool.run({20'000}, [](yoke::shard& s) { spin(s); });
+      used = pool.run({120'000'000}, [](yoke::shard& s) { spin(s); }); // About 2 ms.
       pool.wait();
     }
     return first_share(used);
   };
-  CHECK(std::abs(share_after(3) - 0.5) < 0.05);
+  CHECK(std::abs(share_after(10) - 0.5) < 0.05);
   vrig_set("1:speed=0.5");
-  CHECK(std::abs(share_after(5) - 0.667) < 0.05);
+  CHECK(std::abs(share_after(3) - 0.667) < 0.05);
   vrig_set("1:speed=1");
-  CHECK(std::abs(share_after(5) - 0.5) < 0.05);
+  CHECK(std::abs(share_after(3) - 0.5) < 0.05);
 }
 
 TEST_CASE("a riser slows streamed work but not resident work, and noise moves no data") {

@@ -21,9 +21,9 @@ namespace yoke {
 
 /// Splits work by the speed that each device has shown at that kind of work, and keeps measuring.
 ///
-/// Its first guess is memory bandwidth. It follows a real change within three calls, and leaves out
-/// a device that would cost more time to start than it saves. It remembers the 1024 names that were
-/// used last.
+/// Its first guess is memory bandwidth. It follows a real change within three timed calls, and
+/// leaves out a device that would cost more time to start than it saves. It remembers the 1024
+/// names that were used last.
 class throughput_weighted {
 public:
   /// Returns each device's cost for work of this name and size. Until such work has been timed, the

@@ -152,13 +152,15 @@ YOKE_INLINE std::vector<timing> policy_timings(std::span<const share_timing> sha
 }
 
 YOKE_INLINE bool work_record::wants_timing(std::size_t items, const partition* resident) {
-  constexpr double long_seconds = 5e-3;
+  constexpr double most_untimed_seconds = 1e-3; // A timing takes a few microseconds.
   const auto size = static_cast<int>(std::bit_width(items));
   if (std::exchange(size_class_, size) != size || (resident != nullptr && *resident != resident_)) {
     if (resident != nullptr) resident_ = *resident;
     timings_due_ = first_timed;
   }
-  if (last_seconds_ < long_seconds && timings_due_ == 0 && ++untimed_ < sample_period) return false;
+  if (timings_due_ == 0 && ++untimed_ < sample_period &&
+      static_cast<double>(untimed_) * last_seconds_ < most_untimed_seconds)
+    return false;
   timings_due_ -= timings_due_ > 0;
   untimed_ = 0;
   return true;
