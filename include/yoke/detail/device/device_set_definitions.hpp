@@ -22,9 +22,15 @@ YOKE_INLINE device_set device_set::start(const pool_options& options, gpu_filter
   }
 }
 
+inline worker_threads::patience patience_for(std::span<const device_info> devices) {
+  const auto is_cpu = [](const device_info& d) { return d.kind != device_kind::gpu; };
+  return any_where(devices, is_cpu) ? worker_threads::for_cpus : worker_threads::for_gpus;
+}
+
 YOKE_INLINE device_set::device_set(pool_options given, const gpu_filter& filter)
     : options(std::move(given)), chosen(select_devices(options, filter)),
-      workers_(chosen.members.size()), devices_(chosen.members.size()) {
+      workers_(chosen.members.size(), patience_for(chosen.members)),
+      devices_(chosen.members.size()) {
   for (const device_info& member : chosen.members)
     backends_.push_back(make_backend(member, state));
   const auto is_gpu = [](const device_info& d) { return d.kind == device_kind::gpu; };

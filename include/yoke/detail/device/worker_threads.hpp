@@ -32,7 +32,17 @@ class worker_threads {
 public:
   using task = function_ref<void(std::size_t worker)>;
 
-  explicit worker_threads(std::size_t size);
+  /// The seconds for which a thread spins before it sleeps. Calls come in bursts, and waking a
+  /// thread takes longer than launching a kernel.
+  struct patience {
+    double for_a_task, for_the_others;
+  };
+  /// The threads compete for cores with those that wait for them.
+  static constexpr patience for_cpus{50e-6, 50e-6};
+  /// Spinning takes nothing from a GPU, and CUDA's own waits spin for as long as they last.
+  static constexpr patience for_gpus{200e-6, 3e-3};
+
+  explicit worker_threads(std::size_t size, patience spins = for_cpus);
   worker_threads(const worker_threads&) = delete;
   worker_threads& operator=(const worker_threads&) = delete;
   ~worker_threads() { stop(); }
@@ -70,14 +80,19 @@ private:
     std::thread thread;
   };
 
+  patience spins_;
   std::vector<std::size_t> everyone_;
   std::vector<worker> workers_;
   const task* work_ = nullptr; // Null tells the threads to end.
   std::atomic<std::uint32_t> busy_{0};
 
-  /// Waits until `value` is no longer `from`. It spins for 50 microseconds first, because calls
-  /// come in bursts and waking a thread takes longer than launching a kernel.
-  static void await_change(const std::atomic<std::uint32_t>& value, std::uint32_t from);
+  /// Yields until `is_over()`, or for that long.
+  template <class Test>
+  static void spin(double seconds, Test is_over) {
+    const clock::time_point start = clock::now();
+    while (!is_over() && seconds_since(start) < seconds)
+      std::this_thread::yield();
+  }
 
   static void wake(worker& m);
 
@@ -94,7 +109,8 @@ private:
 namespace yoke::detail {
 inline namespace YOKE_ABI {
 
-YOKE_INLINE worker_threads::worker_threads(std::size_t size) : everyone_(size), workers_(size) {
+YOKE_INLINE worker_threads::worker_threads(std::size_t size, patience spins)
+    : spins_(spins), everyone_(size), workers_(size) {
   std::iota(everyone_.begin(), everyone_.end(), std::size_t{0});
   try {
     for (const std::size_t i : everyone_)
@@ -112,8 +128,9 @@ YOKE_INLINE void worker_threads::run(std::span<const std::size_t> chosen, task w
   for (const std::size_t i : chosen)
     wake(workers_[i]);
   if (meanwhile) meanwhile(workers_.size());
+  spin(spins_.for_the_others, [&] { return busy_ == 0; });
   for (std::uint32_t left = busy_; left != 0; left = busy_)
-    await_change(busy_, left);
+    busy_.wait(left);
   std::exception_ptr first;
   for (const std::size_t i : chosen)
     if (auto thrown = std::exchange(workers_[i].thrown, nullptr); !first) first = std::move(thrown);
@@ -132,14 +149,6 @@ YOKE_INLINE void worker_threads::keep_apart(std::size_t index) noexcept {
   self.core = current_core();
 }
 
-YOKE_INLINE void worker_threads::await_change(const std::atomic<std::uint32_t>& value,
-                                              std::uint32_t from) {
-  const clock::time_point start = clock::now();
-  while (value == from && seconds_since(start) < 50e-6)
-    std::this_thread::yield();
-  value.wait(from);
-}
-
 YOKE_INLINE void worker_threads::wake(worker& m) {
   ++m.tasks;
   m.tasks.notify_one();
@@ -148,7 +157,10 @@ YOKE_INLINE void worker_threads::wake(worker& m) {
 YOKE_INLINE void worker_threads::serve(std::size_t index, worker& self) {
   is_worker() = true;
   for (std::uint32_t done = 0;; ++done) {
-    await_change(self.tasks, done);
+    const auto has_task = [&] { return self.tasks != done; };
+    spin(spins_.for_the_others, [&] { return busy_ == 0 || has_task(); });
+    spin(spins_.for_a_task, has_task);
+    self.tasks.wait(done);
     if (work_ == nullptr) return;
     try {
       (*work_)(index);
