@@ -127,7 +127,9 @@ SCENARIO(adapt, uneven) {
     const yoke::workload work{.items = n, .dynamic = true};
     load_kernels([&, cost = cost](yoke::pool_base& pool) { sum_arithmetic(pool, work, cost); });
     yoke::device_pool pool;
-    figures[name] = ideal / time([&, cost = cost] { sum_arithmetic(pool, work, cost); });
+    for (const char* call : {"_first_call", "_second_call"})
+      figures[name + std::string(call)] =
+          ideal / time([&, cost = cost] { sum_arithmetic(pool, work, cost); });
   }
 }
 
