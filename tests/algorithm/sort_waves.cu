@@ -70,14 +70,15 @@ TEST_CASE("a sort with no room for a wave exchanges everything first") {
   if (!on_rig("2xt4:link=0.05 simulated")) return;
   std::vector<int> v = dice(3).values(100'000), sorted = v;
   std::ranges::sort(sorted);
-  std::size_t merges = 0;
-  for (std::size_t limit = 560'000; merges != 2; limit -= 10'000) {
+  const auto merges_within = [&](std::size_t limit) {
     yoke::device_pool<yoke::equal_split> pool(options(2, limit));
     yoke::sharded_vector x(pool, v);
-    merges = merges_in(pool, [&] { yoke::sort(pool, x); });
-    REQUIRE(x.to_host() == sorted);
-    CHECK((merges > 2 || limit < 560'000));
-  }
+    const std::size_t merges = merges_in(pool, [&] { yoke::sort(pool, x); });
+    CHECK(x.to_host() == sorted);
+    return merges;
+  };
+  CHECK(merges_within(4 * mib) > 2);
+  CHECK(merges_within(560'000) == 2);
 }
 
 } // namespace test::sort_waves
