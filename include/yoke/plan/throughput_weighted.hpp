@@ -103,13 +103,10 @@ inline std::vector<double> prior_speeds(device_span devices, const workload& wor
 /// repeats.
 inline std::vector<std::string> speed_keys(device_span devices) {
   std::vector<std::string> keys;
-  for (const device_info& device : devices)
-    keys.push_back(lower(device.uuid.empty() ? device.name : device.uuid));
-  for (std::size_t i = keys.size(); i-- > 0;) {
-    std::size_t count = 1;
-    for (std::size_t earlier = 0; earlier < i; ++earlier)
-      count += keys[earlier] == keys[i];
-    if (count > 1) keys[i] += text({"#", count});
+  std::map<std::string, std::size_t> counts;
+  for (const device_info& device : devices) {
+    std::string& key = keys.emplace_back(lower(device.uuid.empty() ? device.name : device.uuid));
+    if (const std::size_t count = ++counts[key]; count > 1) key += text({"#", count});
   }
   return keys;
 }
