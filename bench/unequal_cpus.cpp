@@ -44,11 +44,11 @@ void unequal_cpus(benchmark::State& state) {
   const auto part = [](tbb::blocked_range<std::size_t> r) {
     work_on(r.begin(), r.end(), tbb::this_task_arena::current_thread_index() == 1);
   };
+  const auto body = [](yoke::shard& s) { work_on(s.begin(), s.end(), s.device() == 1); };
   const std::vector<std::pair<const char*, call>> ways{
-      {"yoke",
-       [&] {
-         pool.run({items}, [](yoke::shard& s) { work_on(s.begin(), s.end(), s.device() == 1); });
-       }},
+      {"yoke", [&] { pool.run({items}, body); }},
+      {"yoke_dynamic",
+       [&] { pool.run({.items = items, .dynamic = true, .name = "pieces"}, body); }},
       {"omp_static", [&] { with_openmp(omp_sched_static, items); }},
       {"omp_dynamic", [&] { with_openmp(omp_sched_dynamic, items); }},
       {"omp_guided", [&] { with_openmp(omp_sched_guided, items); }},
