@@ -158,7 +158,8 @@ YOKE_INLINE bool work_record::wants_timing(std::size_t items, const partition* r
     if (resident != nullptr) resident_ = *resident;
     timings_due_ = first_timed;
   }
-  if (timings_due_ == 0 && ++untimed_ < sample_period &&
+  ++untimed_;
+  if (timings_due_ == 0 && untimed_ < sample_period &&
       static_cast<double>(untimed_) * last_seconds_ < most_untimed_seconds)
     return false;
   timings_due_ -= timings_due_ > 0;
