@@ -110,6 +110,7 @@ if(TARGET yoke::mpi)
 endif()
 
 if(CMAKE_CXX_FLAGS_TEST MATCHES "fsanitize=address")
+  target_compile_options(plan_tests PRIVATE -O1) # Its simulated machines take minutes without.
   add_executable(fuzz_parsers fuzz/parsers.cpp)
   target_link_libraries(fuzz_parsers PRIVATE yoke::host yoke_warnings -fsanitize=fuzzer)
   target_compile_options(fuzz_parsers PRIVATE -fsanitize=fuzzer)
