@@ -72,17 +72,19 @@ private:
   }
 };
 
+template <class Call>
+bench::call many(Call call) {
+  return [call] {
+    for (int i = 0; i < 2000; ++i)
+      call();
+  };
+}
+
 void empty_run(benchmark::State& state) {
   yoke::device_pool pool({.devices = "cpu:1,cpu:1"});
   const yoke::partition both({1, 1});
   yoke::device_pool<yoke::equal_split> planned({.devices = "cpu:1,cpu:1"});
   round_trip bare(2);
-  const auto many = [](auto call) {
-    return [call] {
-      for (int i = 0; i < 2000; ++i)
-        call();
-    };
-  };
   const auto nothing = [](yoke::shard&) {};
   for ([[maybe_unused]] auto iteration : state) {
     state.counters["planned_over_condvar"] =
@@ -90,6 +92,22 @@ void empty_run(benchmark::State& state) {
     state.counters["resident_over_condvar"] =
         ratio(21, many([&] { pool.run(both, nothing); }), many([&] { bare.go(); }));
   }
+}
+
+/// An empty call beside threads that keep every core busy, as a data loader's do.
+void busy_neighbours(benchmark::State& state) {
+  yoke::device_pool pool({.devices = "cpu:1,cpu:1"});
+  const yoke::partition both({1, 1});
+  round_trip bare(2);
+  std::vector<std::jthread> neighbours(std::thread::hardware_concurrency());
+  for (std::jthread& neighbour : neighbours)
+    neighbour = std::jthread([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+      }
+    });
+  for ([[maybe_unused]] auto iteration : state)
+    state.counters["over_condvar"] =
+        ratio(9, many([&] { pool.run(both, [](yoke::shard&) {}); }), many([&] { bare.go(); }));
 }
 
 /// What a small call on one device adds to the same loop once the pool's thread sleeps, and the
@@ -169,6 +187,7 @@ BENCHMARK(planning)
     ->ArgsProduct({{128, 1024, 8192}, {30}})
     ->Unit(benchmark::kMicrosecond);
 BENCHMARK(empty_run)->Iterations(1);
+BENCHMARK(busy_neighbours)->Iterations(1);
 BENCHMARK(after_a_pause)->Iterations(1);
 BENCHMARK(many_vectors)->Iterations(1);
 BENCHMARK(over_openmp)->Iterations(1);

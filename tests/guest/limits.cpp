@@ -54,6 +54,20 @@ TEST_CASE("the limits of a cgroup and of those above it count, in both versions"
         20 * gib, 10 * gib, yoke::detail::allowed_cores());
 }
 
+TEST_CASE("yields pause only after one has held up a thread that could have gone on") {
+  using namespace std::chrono_literals;
+  using time = yoke::detail::clock::time_point;
+  const time start(1h);
+  yoke::detail::yield_backoff backoff;
+  backoff.observe(start, start - 1s, start + 20us); // The yield was quick.
+  backoff.observe(start, start + 5ms, start + 5ms); // It let the awaited work run.
+  backoff.observe(start, time::max(), start + 5ms); // There is still nothing to do.
+  CHECK(backoff.allows(start + 5ms));
+  backoff.observe(start, start + 1ms, start + 5ms);
+  CHECK(!backoff.allows(start + 104ms));
+  CHECK(backoff.allows(start + 105ms));
+}
+
 TEST_CASE("each device may have a limit of its own") {
   yoke::pool_options given = options(2);
   given.memory_limits = {0, mib};

@@ -1,14 +1,19 @@
-// Usage: process exit-in-body | exit-in-functor | fork | fork-and-return | plug-in | report
-// Programs that end, fork or load libraries while they have a pool. It is built with -fno-rtti.
+// Usage: process exit-in-body | exit-in-functor | fork | fork-and-return | plug-in | report |
+// crowded Programs that end, fork or load libraries while they have a pool. It is built with
+// -fno-rtti.
 #include <yoke/yoke.hpp>
 
 #include <sys/wait.h>
 
+#include <atomic>
 #include <iostream>
 
 void call_from_plug_in(yoke::pool_base& pool);
 
 namespace {
+
+std::atomic<bool> is_crowded = false;
+std::atomic<int> slow_yields = 0;
 
 yoke::device_pool<>& pool() {
   static yoke::device_pool<> one({.devices = "cpu:2,cpu:1"});
@@ -25,6 +30,13 @@ void say_error(const std::function<void()>& call) {
 
 } // namespace
 
+/// Replaces the C library's. In a crowd, a yield lasts for a busy neighbour's time slice.
+extern "C" int sched_yield() noexcept {
+  if (!is_crowded) return 0;
+  ++slow_yields;
+  return usleep(3000);
+}
+
 int main(int /*argc*/, char** argv) {
   const std::string mode = argv[1];
   if (mode == "report") {
@@ -37,6 +49,12 @@ int main(int /*argc*/, char** argv) {
   }
   static yoke::sharded_vector<int> x(pool(), yoke::partition({10'000, 0}));
   yoke::sequence(pool(), x);
+  if (mode == "crowded") {
+    is_crowded = true;
+    for (int call = 0; call < 1000; ++call)
+      pool().each_device([](yoke::shard&) {});
+    std::cout << slow_yields << " yields in 1000 calls\n";
+  }
   // NOLINTBEGIN(concurrency-mt-unsafe)
   if (mode == "exit-in-body")
     pool().each_device([](yoke::shard& s) {

@@ -3,7 +3,9 @@
 
 #include <yoke/detail/plan/compilation.hpp>
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <thread>
 
 #if __has_include(<unistd.h>)
@@ -12,6 +14,11 @@
 #define YOKE_HAS_POSIX 1
 #else
 #define YOKE_HAS_POSIX 0
+#endif
+
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
 #endif
 
 namespace yoke::detail {
@@ -53,6 +60,24 @@ void move_to_free_core([[maybe_unused]] IsTaken is_taken) noexcept {
   for (std::size_t core = 0; core < CPU_SETSIZE; ++core)
     if (CPU_ISSET(core, &free) && is_taken(static_cast<int>(core))) CPU_CLR(core, &free);
   if (sched_setaffinity(0, sizeof free, &free) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
+/// Sleeps if `word` is `old`, and may return early. libstdc++'s `std::atomic::wait` yields before
+/// it sleeps, which takes milliseconds beside a busy thread.
+inline void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t old) noexcept {
+#ifdef __linux__
+  syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, old, nullptr, nullptr, 0);
+#else
+  word.wait(old);
+#endif
+}
+
+inline void futex_wake(std::atomic<std::uint32_t>& word) noexcept {
+#ifdef __linux__
+  syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, 1, nullptr, nullptr, 0);
+#else
+  word.notify_one();
 #endif
 }
 

@@ -2,7 +2,7 @@
 
 #include <yoke/detail/device/backend_interface.hpp>
 #include <yoke/detail/device/health.hpp>
-#include <yoke/detail/device/worker_threads.hpp>
+#include <yoke/detail/device/waiting.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 
 #include <array>
@@ -16,21 +16,6 @@
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
-
-/// Polls until `done()` is true. After 2 ms it sleeps between polls, for a fiftieth of the wait so
-/// far and at most 1 ms.
-template <class Done>
-void poll_until(Done done) {
-  const clock::time_point start = clock::now();
-  while (!done()) {
-    const double waited = seconds_since(start);
-    if (waited < 2e-3) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::chrono::duration<double>(std::min(waited / 50, 1e-3)));
-    }
-  }
-}
 
 /// One device's events, kept for reuse.
 class event_cache {

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <yoke/detail/device/posix.hpp>
+#include <yoke/detail/device/waiting.hpp>
 #include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/function_ref.hpp>
 #include <yoke/detail/plan/search.hpp>
 #include <yoke/device/backend.hpp>
 
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -19,12 +19,6 @@
 
 namespace yoke::detail {
 inline namespace YOKE_ABI {
-
-using clock = std::chrono::steady_clock;
-
-inline double seconds_since(clock::time_point start) {
-  return std::chrono::duration<double>(clock::now() - start).count();
-}
 
 /// A fixed set of threads, each of which runs one task when asked. Only one thread may call it at a
 /// time.
@@ -62,7 +56,7 @@ public:
 
   [[nodiscard]] std::span<const std::size_t> everyone() const { return everyone_; }
 
-  [[nodiscard]] bool is_busy() const noexcept { return busy_ != 0; }
+  [[nodiscard]] bool is_busy() const noexcept { return busy_.value != 0; }
 
   /// Moves the calling worker if another that calls this is on its core. The thread that wakes them
   /// holds a core at that moment, so Linux stacks two workers on another, and is slow to part them.
@@ -74,7 +68,7 @@ public:
 
 private:
   struct alignas(64) worker {
-    std::atomic<std::uint32_t> tasks{0};
+    waitable_count tasks;
     std::atomic<int> core{-1}; // As `keep_apart` last saw it.
     std::exception_ptr thrown;
     std::thread thread;
@@ -84,14 +78,16 @@ private:
   std::vector<std::size_t> everyone_;
   std::vector<worker> workers_;
   const task* work_ = nullptr; // Null tells the threads to end.
-  std::atomic<std::uint32_t> busy_{0};
+  waitable_count busy_;
+  std::atomic<clock::time_point> changed_; // When a task was last given or finished.
 
   /// Yields until `is_over()`, or for that long.
   template <class Test>
-  static void spin(double seconds, Test is_over) {
+  void spin(double seconds, Test is_over) const {
+    const auto ready_since = [&] { return is_over() ? changed_.load() : clock::time_point::max(); };
     const clock::time_point start = clock::now();
     while (!is_over() && seconds_since(start) < seconds)
-      std::this_thread::yield();
+      if (!try_yield(ready_since)) return;
   }
 
   static void wake(worker& m);
@@ -124,12 +120,13 @@ YOKE_INLINE worker_threads::worker_threads(std::size_t size, patience spins)
 YOKE_INLINE void worker_threads::run(std::span<const std::size_t> chosen, task work,
                                      task meanwhile) {
   work_ = &work;
-  busy_ = static_cast<std::uint32_t>(chosen.size());
+  changed_ = clock::now();
+  busy_.value = static_cast<std::uint32_t>(chosen.size());
   for (const std::size_t i : chosen)
     wake(workers_[i]);
   if (meanwhile) meanwhile(workers_.size());
-  spin(spins_.for_the_others, [&] { return busy_ == 0; });
-  for (std::uint32_t left = busy_; left != 0; left = busy_)
+  spin(spins_.for_the_others, [&] { return !is_busy(); });
+  for (std::uint32_t left = busy_.value; left != 0; left = busy_.value)
     busy_.wait(left);
   std::exception_ptr first;
   for (const std::size_t i : chosen)
@@ -150,15 +147,15 @@ YOKE_INLINE void worker_threads::keep_apart(std::size_t index) noexcept {
 }
 
 YOKE_INLINE void worker_threads::wake(worker& m) {
-  ++m.tasks;
-  m.tasks.notify_one();
+  ++m.tasks.value;
+  m.tasks.notify();
 }
 
 YOKE_INLINE void worker_threads::serve(std::size_t index, worker& self) {
   is_worker() = true;
   for (std::uint32_t done = 0;; ++done) {
-    const auto has_task = [&] { return self.tasks != done; };
-    spin(spins_.for_the_others, [&] { return busy_ == 0 || has_task(); });
+    const auto has_task = [&] { return self.tasks.value != done; };
+    spin(spins_.for_the_others, [&] { return !is_busy() || has_task(); });
     spin(spins_.for_a_task, has_task);
     self.tasks.wait(done);
     if (work_ == nullptr) return;
@@ -167,12 +164,14 @@ YOKE_INLINE void worker_threads::serve(std::size_t index, worker& self) {
     } catch (...) {
       self.thrown = std::current_exception();
     }
-    if (--busy_ == 0) busy_.notify_one();
+    changed_ = clock::now();
+    if (--busy_.value == 0) busy_.notify();
   }
 }
 
 YOKE_INLINE void worker_threads::stop() noexcept {
   work_ = nullptr;
+  changed_ = clock::now();
   for (worker& m : workers_) {
     wake(m);
     if (m.thread.joinable()) m.thread.join();
