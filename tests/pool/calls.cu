@@ -14,10 +14,10 @@ double host_waits() {
   return count_all(static_cast<int>(yoke::list_devices().size()), "host_waits");
 }
 
-/// The mean over 32 calls, of which the pool times one.
+/// The mean over 64 calls, of which the pool times a few.
 template <class Twin, class Call>
 host_cost cost_of(Twin& twin, Call call) {
-  constexpr int times = 32;
+  constexpr int times = 64;
   for (int warm = 0; warm < 10; ++warm) {
     call(twin);
     twin.wait();

@@ -15,6 +15,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace yoke {
@@ -103,7 +104,8 @@ inline std::vector<double> prior_speeds(device_span devices, const workload& wor
 /// repeats.
 inline std::vector<std::string> speed_keys(device_span devices) {
   std::vector<std::string> keys;
-  std::map<std::string, std::size_t> counts;
+  keys.reserve(devices.size()); // `counts` views the first key of each name.
+  std::map<std::string_view, std::size_t> counts;
   for (const device_info& device : devices) {
     std::string& key = keys.emplace_back(lower(device.uuid.empty() ? device.name : device.uuid));
     if (const std::size_t count = ++counts[key]; count > 1) key += text({"#", count});
