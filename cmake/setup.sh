@@ -15,8 +15,9 @@ need() {
   ((${#missing[@]})) || return 0
   ((EUID == 0)) || root=(sudo -n)
   echo "Installing ${missing[*]}" >&2
-  { "${root[@]}" apt-get update -qq &&
-    "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"; } >&2 && return
+  # apt fails while another is running, so scripts that run side by side take turns.
+  { flock 9 && "${root[@]}" apt-get update -qq &&
+    "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"; } >&2 9<"${BASH_SOURCE[0]}" && return
   echo "Could not install them. Please run: sudo apt-get install ${missing[*]}" >&2
   exit 1
 }
