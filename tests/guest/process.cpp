@@ -1,6 +1,6 @@
-// Usage: process exit-in-body | exit-in-functor | fork | fork-and-return | plug-in | report |
-// crowded Programs that end, fork or load libraries while they have a pool. It is built with
-// -fno-rtti.
+// Usage: process MODE
+// MODE is exit-in-body, exit-in-functor, fork, fork-and-return, plug-in, report or crowded.
+// Programs that end, fork or load libraries while they have a pool. It is built with -fno-rtti.
 #include <yoke/yoke.hpp>
 
 #include <sys/wait.h>
