@@ -139,7 +139,7 @@ if(host IN_LIST YOKE_BACKENDS)
   add_script_test(serial.host programs/against-serial $<TARGET_FILE:serial> ${examples}/host)
   add_script_test(training.accuracy programs/training accuracy ${examples}/host/train)
   add_script_test(training.files programs/training files ${examples}/host/train)
-  add_script_test(consumer.installed consumer/check installed header_only)
+  add_script_test(consumer.installed consumer/check installed)
   add_subdirectory(docs)
 endif()
 
