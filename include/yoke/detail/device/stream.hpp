@@ -7,10 +7,8 @@
 
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <list>
 #include <mutex>
-#include <thread>
 #include <utility>
 #include <vector>
 
