@@ -1,19 +1,28 @@
-// The C library's clock, and its ways to block a thread, in simulated time.
+// The C library's clock, its copies and its ways to block a thread, in simulated time.
+#include "copy_hook.hpp"
 #include "scheduler.hpp"
 
 #include <dlfcn.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdarg>
+#include <cstdlib>
+#include <cstring>
 #include <ctime>
 #include <new>
 
 using namespace vrig::clock;
 
 #define VRIG_REPLACE extern "C" __attribute__((visibility("default")))
+
+/// It also tells the rig that this library is loaded.
+extern "C" {
+[[gnu::visibility("default")]] constinit CopyHook vrig_copy_hook = nullptr;
+}
 
 namespace {
 
@@ -51,6 +60,12 @@ int wait_until(pthread_cond_t* condition, pthread_mutex_t* mutex, Nanoseconds de
   return was_woken ? 0 : ETIMEDOUT;
 }
 
+bool is_to_be_copied(const void* to, const void* from, std::size_t bytes) {
+  constexpr std::size_t least_timed = 16 << 10; // About a microsecond.
+  return bytes < least_timed || !vrig_copy_hook || !is_scheduled() ||
+         vrig_copy_hook(to, from, bytes);
+}
+
 struct Start {
   Thread& thread;
   void* (*function)(void*);
@@ -68,8 +83,16 @@ void* run_thread(void* given) {
 
 } // namespace
 
-/// Tells the rig that this library is loaded.
-VRIG_REPLACE void vrig_clock() {}
+VRIG_REPLACE void* memcpy(void* to, const void* from, std::size_t bytes) {
+  static auto* const copy = real<decltype(memcpy)>("memcpy");
+  return is_to_be_copied(to, from, bytes) ? copy(to, from, bytes) : to;
+}
+
+/// `std::copy` calls this.
+VRIG_REPLACE void* memmove(void* to, const void* from, std::size_t bytes) {
+  static auto* const move = real<decltype(memmove)>("memmove");
+  return is_to_be_copied(to, from, bytes) ? move(to, from, bytes) : to;
+}
 
 VRIG_REPLACE int clock_gettime(clockid_t id, timespec* time) {
   if (id != CLOCK_MONOTONIC)
@@ -81,6 +104,18 @@ VRIG_REPLACE int clock_gettime(clockid_t id, timespec* time) {
 
 VRIG_REPLACE int nanosleep(const timespec* time, timespec*) {
   block(now() + nanoseconds(*time));
+  return 0;
+}
+
+/// The threads really share one core, but in simulated time each runs as if it had its own.
+VRIG_REPLACE int sched_getaffinity(pid_t /*process*/, std::size_t bytes, cpu_set_t* cores) {
+  const char* const rig = std::getenv("VRIG");
+  const char* const word = rig != nullptr ? std::strstr(rig, "cores=") : nullptr;
+  const std::size_t count =
+      word != nullptr ? std::strtoul(std::strchr(word, '=') + 1, nullptr, 10) : 1;
+  CPU_ZERO_S(bytes, cores);
+  for (std::size_t core = 0; core < count; ++core)
+    CPU_SET_S(core, bytes, cores);
   return 0;
 }
 

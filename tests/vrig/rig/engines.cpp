@@ -1,7 +1,5 @@
 #include "engines.hpp"
 
-#include "costs.hpp"
-
 #include <list>
 #include <thread>
 
@@ -85,7 +83,7 @@ Time after(Time start, double seconds) {
 
 Time share(Lock& lock, const Job& job, double alone) {
   Sharing& all = immortal<Sharing>();
-  sleep_until(lock, Clock::now() + costs::operation);
+  sleep_until(lock, Clock::now() + job.latency);
   if (alone <= 0) return Clock::now();
   all.catch_up();
   sleep_until(lock, after(Clock::now(), all.overtaking_seconds(job)));

@@ -1,6 +1,7 @@
 // How operations share the SMs and the links.
 #pragma once
 
+#include "costs.hpp"
 #include "rig.hpp"
 
 namespace vrig {
@@ -17,6 +18,7 @@ struct Job {
   double least_seconds = 0; ///< What it takes even on idle engines, if that is longer.
   int priority = 0;         ///< As CUDA's: lower goes first.
   double block_seconds = 0; ///< For a kernel that fills its card, the time of one block.
+  Clock::duration latency = costs::operation; ///< What it takes beyond its work, if `simulated`.
 };
 
 /// Runs a job that is ready at that time, and returns its end.

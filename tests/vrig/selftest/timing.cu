@@ -1,10 +1,16 @@
-// `timing CASE` checks the times of a simulated rig of two RTX 3090s.
+// `timing CASE` checks the times of a simulated rig. Its cards are two RTX 3090s, except in the
+// cases that are named after the published machines of bench/machines.py.
 #include "check.hpp"
 
+#include <nccl.h>
+
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cmath>
+#include <cstring>
 #include <thread>
+#include <vector>
 
 template <class F> double microseconds(F f) {
   const auto start = std::chrono::steady_clock::now();
@@ -29,17 +35,33 @@ double kernel_time(cudaStream_t stream, int blocks, int rounds) {
   });
 }
 
+/// Ten launches from each of two threads.
+double launches_on_two_threads(cudaStream_t stream) {
+  const auto ten_launches = [&] {
+    for (int i = 0; i < 10; ++i)
+      spin<<<1, 1, 0, stream>>>(0, nullptr);
+  };
+  return microseconds([&] { const std::jthread a(ten_launches), b(ten_launches); });
+}
+
+cudaEvent_t event_on(int device, unsigned flags) {
+  cudaEvent_t event = nullptr;
+  OK(cudaSetDevice(device));
+  OK(cudaEventCreateWithFlags(&event, flags));
+  return event;
+}
+
 void calls() {
   const cudaStream_t stream = stream_on(0);
   const auto launch = [&] { spin<<<1, 1, 0, stream>>>(0, nullptr); };
   CHECK(is_near(microseconds(launch), 3));
   CHECK(is_near(microseconds([&] { OK(cudaStreamSynchronize(stream)); }), 6.5));
-  const auto ten_launches = [&] {
-    for (int i = 0; i < 10; ++i)
-      launch();
-  };
-  const auto on_two_threads = [&] { const std::jthread a(ten_launches), b(ten_launches); };
-  CHECK(is_near(microseconds(on_two_threads), 30));
+  CHECK(is_near(launches_on_two_threads(stream), 30));
+
+  const cudaEvent_t timed = event_on(0, cudaEventDefault),
+                    untimed = event_on(0, cudaEventDisableTiming);
+  CHECK(is_near(microseconds([&] { OK(cudaEventRecord(timed, stream)); }), 2.5));
+  CHECK(is_near(microseconds([&] { OK(cudaEventRecord(untimed, stream)); }), 0.7));
 
   std::atomic<int> flag{0};
   std::thread sleeper([&] { flag.wait(0); });
@@ -84,8 +106,240 @@ void uplink() {
   CHECK(is_near(upload_to(2), 4000));
 }
 
+void driver_lock() {
+  const cudaStream_t stream = stream_on(0);
+  CHECK(is_near(launches_on_two_threads(stream), 60));
+
+  // A thread that waits for a stream lets the others call.
+  spin<<<82'000, 512, 0, stream>>>(1000, nullptr);
+  const std::jthread waiter([&] { OK(cudaStreamSynchronize(stream)); });
+  std::this_thread::sleep_for(std::chrono::microseconds(100));
+  CHECK(is_near(launches_on_two_threads(stream), 60));
+}
+
+/// Two cards, each with a stream and a buffer, and a pinned buffer.
+struct Pair {
+  static constexpr std::size_t bytes = 100'000'000;
+  char* host = pinned<char>(2 * bytes);
+  char* buffers[2] = {on_device<char>(0, 2 * bytes), on_device<char>(1, 2 * bytes)};
+  cudaStream_t streams[2] = {stream_on(0), stream_on(1)};
+
+  void copy(int stream, void* to, const void* from, std::size_t count = bytes) const {
+    OK(cudaMemcpyAsync(to, from, count, cudaMemcpyDefault, streams[stream]));
+  }
+
+  void enable_peer_access() const {
+    for (int i = 0; i < 2; ++i) {
+      OK(cudaSetDevice(i));
+      OK(cudaDeviceEnablePeerAccess(1 - i, 0));
+    }
+  }
+
+  /// The GB/s at which `issue` moves `bytes`, once both streams have finished.
+  template <class F> double rate(F issue) const {
+    const auto issue_and_wait = [&] {
+      issue();
+      for (const cudaStream_t stream : streams)
+        OK(cudaStreamSynchronize(stream));
+    };
+    return bytes / microseconds(issue_and_wait) / 1000;
+  }
+
+  /// The microseconds that the work of `issue` takes in the first stream, if the host is ahead.
+  template <class F> double stream_time(F issue) const {
+    const cudaEvent_t start = event_on(0, cudaEventDefault), stop = event_on(0, cudaEventDefault);
+    const auto delay = [](void*) { std::this_thread::sleep_for(std::chrono::seconds(1)); };
+    OK(cudaLaunchHostFunc(streams[0], delay, nullptr));
+    OK(cudaEventRecord(start, streams[0]));
+    issue();
+    OK(cudaEventRecord(stop, streams[0]));
+    OK(cudaEventSynchronize(stop));
+    float milliseconds = 0;
+    OK(cudaEventElapsedTime(&milliseconds, start, stop));
+    return 1000.0 * milliseconds;
+  }
+};
+
+__global__ void copy_kernel(char* to, const char* from) {
+  const unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+  reinterpret_cast<int4*>(to)[i] = reinterpret_cast<const int4*>(from)[i];
+}
+
+void kernel_read() {
+  const Pair pair;
+  pair.enable_peer_access();
+  OK(cudaSetDevice(0));
+  const auto kernel_rate = [&](char* to, const char* from) {
+    return pair.rate([&] {
+      copy_kernel<<<Pair::bytes / sizeof(int4) / 250, 250, 0, pair.streams[0]>>>(to, from);
+    });
+  };
+  for (char* remote : {pair.host, pair.buffers[1]}) {
+    CHECK(is_near(kernel_rate(pair.buffers[0], remote), 2.5));
+    CHECK(is_near(kernel_rate(remote, pair.buffers[0]), 25));
+    CHECK(is_near(pair.rate([&] { pair.copy(0, pair.buffers[0], remote); }), 25));
+  }
+}
+
+void duplex() {
+  Pair pair;
+  pair.streams[1] = stream_on(0);
+  const auto upload = [&] { pair.copy(0, pair.buffers[0], pair.host); };
+  const auto both_ways = [&] {
+    upload();
+    pair.copy(1, pair.host + Pair::bytes, pair.buffers[0] + Pair::bytes);
+  };
+  CHECK(is_near(pair.rate(upload), 25));
+  CHECK(is_near(2 * pair.rate(both_ways), 1.2 * 25));
+}
+
+void host_memory() {
+  const Pair pair;
+  std::vector<char> pageable(Pair::bytes, 1);
+  const auto upload = [&](int i) { pair.copy(i, pair.buffers[i], pair.host + Pair::bytes); };
+  const auto stage = [&] { std::memcpy(pair.host, pageable.data(), Pair::bytes); };
+  const auto stage_on_two_threads = [&] { const std::jthread a(stage), b(stage); };
+  CHECK(is_near(pair.rate([&] { upload(0); }), 25));
+  CHECK(is_near(pair.rate([&] { upload(0), upload(1); }), 36.0 / 2));
+  CHECK(is_near(pair.rate(stage), 15));
+  CHECK(is_near(pair.rate([&] { std::copy_n(pair.host, Pair::bytes, pageable.data()); }), 15));
+  CHECK(is_near(pair.rate(stage_on_two_threads), 36.0 / 4));
+  CHECK(is_near(pair.rate([&] { upload(0), stage_on_two_threads(); }), 36.0 / 5));
+  CHECK(is_near(pair.rate([&] { pair.copy(0, pair.buffers[0], pageable.data()); }), 36.0 / 3));
+}
+
+void host_copy_arrives() {
+  constexpr std::size_t bytes = 32 << 20;
+  const std::vector<char> ones(bytes, 1);
+  char* const host = pinned<char>(bytes);
+  std::memcpy(host, ones.data(), bytes);
+  CHECK(std::equal(ones.begin(), ones.end(), host));
+}
+
+void hop() {
+  const Pair pair;
+  const cudaEvent_t sent[] = {event_on(0, cudaEventDisableTiming),
+                              event_on(1, cudaEventDisableTiming)};
+  const auto there_and_back = [&] {
+    for (int from = 0; from < 2; ++from) {
+      const int to = 1 - from;
+      pair.copy(from, pair.host, pair.buffers[from], 16);
+      OK(cudaEventRecord(sent[from], pair.streams[from]));
+      OK(cudaStreamWaitEvent(pair.streams[to], sent[from]));
+      pair.copy(to, pair.buffers[to], pair.host, 16);
+    }
+  };
+  CHECK(is_near(pair.stream_time(there_and_back), 2 * 11));
+  double call = 0;
+  const auto by_driver = [&] {
+    call = microseconds([&] { pair.copy(0, pair.buffers[1], pair.buffers[0], 16); });
+  };
+  CHECK(is_near(pair.stream_time(by_driver), 14.3));
+  CHECK(is_near(call, 8.6));
+}
+
+/// Checks that a figure is near the middle of its published range.
+void compare(const char* what, double measured, double published, double tolerance = 0.2) {
+  std::printf("%s: %.2f, published %.2f\n", what, measured, published);
+  CHECK(std::abs(measured / published - 1) < tolerance);
+}
+
+struct CopyFigures {
+  double one_way, both_ways; ///< GB/s.
+  double latency, call;      ///< Microseconds.
+};
+
+/// Measures as NVIDIA's p2pBandwidthLatencyTest does.
+void compare_copies(const Pair& pair, CopyFigures published) {
+  const auto send = [&](int from, std::size_t bytes, int times) {
+    const int to = 1 - from;
+    for (int i = 0; i < times; ++i)
+      OK(cudaMemcpyPeerAsync(pair.buffers[to] + Pair::bytes, to, pair.buffers[from], from, bytes,
+                             pair.streams[from]));
+  };
+  compare("one way", 5 * pair.rate([&] { send(0, Pair::bytes, 5); }), published.one_way);
+  compare("both ways", 10 * pair.rate([&] { send(0, Pair::bytes, 5), send(1, Pair::bytes, 5); }),
+          published.both_ways);
+  double calls = 0;
+  const double latencies =
+      pair.stream_time([&] { calls = microseconds([&] { send(0, 16, 100); }); });
+  compare("latency", latencies / 100, published.latency);
+  compare("call", calls / 100, published.call);
+}
+
+/// Measures as nccl-tests does: the mean of 20 float sums, which one thread issues back to back.
+double all_reduce_time(std::size_t bytes) {
+  int cards = 0;
+  OK(cudaGetDeviceCount(&cards));
+  std::vector<ncclComm_t> comms(cards);
+  OK(ncclCommInitAll(comms.data(), cards, nullptr));
+  const std::size_t count = bytes / sizeof(float);
+  std::vector<float*> buffers(cards);
+  std::vector<cudaStream_t> streams(cards);
+  for (int i = 0; i < cards; ++i) {
+    buffers[i] = on_device<float>(i, 2 * count);
+    streams[i] = stream_on(i);
+  }
+  constexpr int repeats = 20;
+  const auto reduce_and_wait = [&] {
+    for (int repeat = 0; repeat < repeats; ++repeat) {
+      OK(ncclGroupStart());
+      for (int i = 0; i < cards; ++i)
+        OK(ncclAllReduce(buffers[i], buffers[i] + count, count, ncclFloat, ncclSum, comms[i],
+                         streams[i]));
+      OK(ncclGroupEnd());
+    }
+    for (const cudaStream_t stream : streams)
+      OK(cudaStreamSynchronize(stream));
+  };
+  return microseconds(reduce_and_wait) / repeats;
+}
+
+void compare_all_reduce(double small, double large) {
+  compare("all_reduce of 1 KiB", all_reduce_time(1 << 10), small);
+  compare("all_reduce of 1 MiB", all_reduce_time(1 << 20), large, 0.25);
+}
+
+void machine_a() {
+  compare_copies({}, {5.7, 6.1, 14.4, 10.8});
+  compare_all_reduce(12.1, 279.5);
+}
+
+void machine_c() {
+  compare_copies({}, {19.5, 20.85, 15.85, 10.9});
+  compare_all_reduce(44.04, 222.8);
+}
+
+void machine_cp() {
+  const Pair pair;
+  pair.enable_peer_access();
+  compare_copies(pair, {25.75, 50.25, 1.4, 2.95}); // Within a socket.
+  compare_copies(pair, {21.55, 40.4, 1.5, 2.95});  // Across sockets.
+  compare_all_reduce(41.7, 216.1);
+}
+
+void machine_e() {
+  const Pair pair;
+  compare_copies(pair, {43.3, 56.9, 14.3, 5.65});
+  pair.enable_peer_access();
+  compare_copies(pair, {56.1, 111, 0.4, 1.5});
+  compare_all_reduce(24.66, 74.74);
+}
+
 int main(int argc, char** argv) {
-  return run_case(
-      argc, argv,
-      {{"calls", calls}, {"grids", grids}, {"priorities", priorities}, {"uplink", uplink}});
+  return run_case(argc, argv,
+                  {{"calls", calls},
+                   {"grids", grids},
+                   {"priorities", priorities},
+                   {"uplink", uplink},
+                   {"driver_lock", driver_lock},
+                   {"kernel_read", kernel_read},
+                   {"duplex", duplex},
+                   {"host_memory", host_memory},
+                   {"host_copy_arrives", host_copy_arrives},
+                   {"hop", hop},
+                   {"A", machine_a},
+                   {"C", machine_c},
+                   {"Cp", machine_cp},
+                   {"E", machine_e}});
 }
