@@ -20,7 +20,7 @@ def find_devices() -> list[str]:
     return [device.name for device in tf.config.list_logical_devices(kind)]
 
 
-def make_model() -> keras.Model:
+def make_model(classes: int) -> keras.Model:
     keras.utils.set_random_seed(0)
     return keras.Sequential(
         [
@@ -28,7 +28,7 @@ def make_model() -> keras.Model:
             keras.layers.Conv2D(16, 5, strides=2, activation="relu"),
             keras.layers.Conv2D(32, 3, strides=2, activation="relu"),
             keras.layers.Flatten(),
-            keras.layers.Dense(10),
+            keras.layers.Dense(classes),
         ]
     )
 
@@ -46,12 +46,14 @@ def gradients(model: keras.Model, samples: Sequence[tf.Tensor], batch: int) -> l
     return list(tape.gradient(loss, model.trainable_variables))
 
 
-def measure(devices: list[str], data: fashion_mnist.Samples, batch: int) -> yoke.FixedWeights:
+def measure(
+    devices: list[str], data: fashion_mnist.Samples, classes: int, batch: int
+) -> yoke.FixedWeights:
     """Times each device alone, and returns a policy with their speeds."""
     n, speeds = min(max(batch // len(devices), 1), len(data[1])), []
     for device in devices:
         with tf.device(device):
-            model, step, seconds = make_model(), tf.function(gradients), []
+            model, step, seconds = make_model(classes), tf.function(gradients), []
             for _ in range(9):  # The median leaves out the first call, which compiles.
                 start = time.perf_counter()
                 step(model, (data[0][:n], data[1][:n]), n)[0].numpy()
@@ -61,11 +63,16 @@ def measure(devices: list[str], data: fashion_mnist.Samples, batch: int) -> yoke
 
 
 def train(
-    devices: list[str], policy: yoke.Policy, data: fashion_mnist.Samples, batch: int, epochs: int
+    devices: list[str],
+    policy: yoke.Policy,
+    data: fashion_mnist.Samples,
+    classes: int,
+    batch: int,
+    epochs: int,
 ) -> keras.Model:
     strategy = tf.distribute.MirroredStrategy(devices)
     with strategy.scope():
-        model, optimizer = make_model(), keras.optimizers.Adam(0.005)
+        model, optimizer = make_model(classes), keras.optimizers.Adam(0.005)
 
     def replica_step(samples: Sequence[tf.Tensor], size: int) -> None:
         optimizer.apply(gradients(model, samples, size), model.trainable_variables)
@@ -91,21 +98,20 @@ def main() -> None:
     parser.add_argument("--shares", type=yoke.FixedWeights.parse, help="such as 3,1")
     parser.add_argument("--check", action="store_true", help="compare with one device, in float64")
     args = parser.parse_args()
-    data = fashion_mnist.read(args.data, "train", args.samples)
-    images, labels = fashion_mnist.read(args.data, "t10k", args.samples)
+    data, (images, labels), classes = fashion_mnist.read(args.data, args.samples)
     if args.check:
         keras.config.set_floatx("float64")
 
     devices = find_devices()
-    policy = args.shares or measure(devices, data, args.batch)
+    policy = args.shares or measure(devices, data, classes, args.batch)
     cards = [yoke.DeviceInfo(name) for name in devices]
     print("shares", yoke.plan(policy, cards, yoke.Workload(args.batch)), "on", ", ".join(devices))
-    model = train(devices, policy, data, args.batch, args.epochs)
+    model = train(devices, policy, data, classes, args.batch, args.epochs)
     guesses = np.concatenate([np.argmax(logits(model, x), 1) for x in np.array_split(images, 40)])
     print(f"test accuracy {np.mean(guesses == labels):.3f}")
 
     if args.check:
-        alone = train(devices[:1], yoke.EqualSplit(), data, args.batch, args.epochs)
+        alone = train(devices[:1], yoke.EqualSplit(), data, classes, args.batch, args.epochs)
         pairs = zip(model.get_weights(), alone.get_weights(), strict=True)
         print(
             f"the weights are within {max(abs(a - b).max() for a, b in pairs):.1e} of one device's"

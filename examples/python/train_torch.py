@@ -12,14 +12,14 @@ from torch.utils.data import TensorDataset
 import yoke.torch
 
 
-def make_model() -> nn.Module:
+def make_model(classes: int) -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(1, 16, 5, stride=2),
         nn.ReLU(),
         nn.Conv2d(16, 32, 3, stride=2),
         nn.ReLU(),
         nn.Flatten(),
-        nn.Linear(32 * 5 * 5, 10),
+        nn.Linear(32 * 5 * 5, classes),
     )
 
 
@@ -29,14 +29,15 @@ def as_tensors(samples: fashion_mnist.Samples) -> tuple[torch.Tensor, torch.Tens
 
 def main() -> None:
     args = fashion_mnist.flags(__doc__).parse_args()
-    dataset = TensorDataset(*as_tensors(fashion_mnist.read(args.data, "train", args.samples)))
-    images, labels = as_tensors(fashion_mnist.read(args.data, "t10k", args.samples))
+    training, test, classes = fashion_mnist.read(args.data, args.samples)
+    dataset = TensorDataset(*as_tensors(training))
+    images, labels = as_tensors(test)
 
     on_gpu = torch.cuda.is_available()
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
     dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
     torch.manual_seed(0)
-    model, limit = make_model().to(device), None
+    model, limit = make_model(classes).to(device), None
     if on_gpu:
         torch.cuda.set_device(device)
         limit = yoke.torch.largest_batch(

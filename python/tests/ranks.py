@@ -1,7 +1,9 @@
 """Runs a function on several gloo ranks, and holds the small model that the tests train."""
 
+import gc
 import multiprocessing
 import tempfile
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.queues import Queue
@@ -23,6 +25,7 @@ def _main(
     store: str, rank: int, size: int, results: Queue, function: Callable, args: tuple
 ) -> None:
     torch.set_num_threads(1)
+    gc.freeze()  # Collections then skip the objects of the imports, and are quick.
     multiprocessing.set_start_method("fork", force=True)  # For the DataLoader's workers.
     timeout = timedelta(seconds=2 * _HANG_SECONDS)
     dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
@@ -92,3 +95,67 @@ def run_step(ddp: DistributedDataParallel, step: yoke.torch.Step) -> list[list[i
         (loss_of(ddp, batch) * weight).backward()
         seen.append(batch[2].tolist())
     return seen
+
+
+def weights_of(model: torch.nn.Module) -> list[float]:
+    return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+
+class InBothPasses(torch.autograd.Function):
+    """Calls a function in the forward pass, and again in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, function: Callable[[], object]) -> torch.Tensor:  # noqa: ANN401
+        ctx.function = function
+        function()
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # noqa: ANN401
+        ctx.function()
+        return gradient, None
+
+
+class SyncNorm(torch.nn.SyncBatchNorm):
+    """Makes a collective call in each pass, as the real one does, which runs only on a GPU."""
+
+    def __init__(self, collective: Callable[[], object]) -> None:
+        super().__init__(8, affine=False)
+        self.collective = collective
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return InBothPasses.apply(x, self.collective)
+
+
+def with_sync_norm(collective: Callable[[], object] = dist.barrier) -> DistributedDataParallel:
+    ddp = make_ddp()
+    ddp.module.insert(1, SyncNorm(collective))  # DDP would refuse it on a CPU.
+    return ddp
+
+
+class Clock:
+    """Replaces this process's clock with one that moves only when it is told to."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        time.perf_counter = lambda: self.now
+
+    def charge(self, module: torch.nn.Module, seconds: float, with_backward: bool = False) -> None:
+        """Makes a module take so long for each sample."""
+
+        def hook(_module: torch.nn.Module, _inputs: tuple, output: torch.Tensor) -> torch.Tensor:
+            def advance() -> None:
+                self.now += samples * seconds
+
+            samples = len(output)
+            if with_backward:
+                return InBothPasses.apply(output, advance)
+            advance()
+            return output
+
+        module.register_forward_hook(hook)
+
+    def wait_for_all(self) -> None:
+        latest = torch.tensor(self.now, dtype=torch.float64)
+        dist.all_reduce(latest, dist.ReduceOp.MAX)
+        self.now = latest.item()

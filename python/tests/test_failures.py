@@ -1,9 +1,10 @@
 """Mistakes give an error on every rank, and never a hang."""
 
+from collections.abc import Callable
+
 import pytest
 import torch
-from ranks import loss_of, make_data, make_ddp, on_ranks, outcomes, run_step
-from torch.nn.parallel import DistributedDataParallel
+from ranks import loss_of, make_data, make_ddp, on_ranks, outcomes, run_step, with_sync_norm
 
 import yoke
 
@@ -36,8 +37,9 @@ def test_ranks_that_disagree_are_all_refused(odd: dict, words: str) -> None:
     expect(outcomes(2, construct, odd), yoke.InvalidArgument, words)
 
 
-def leave(rank: int, how: str, at: int) -> None:
-    ddp = make_ddp(torch.nn.BatchNorm1d(8))  # Its buffers add a broadcast to the forward pass.
+def leave(rank: int, how: str, at: int, has_sync_norm: bool = False) -> None:
+    # BatchNorm's buffers add a broadcast to the forward pass.
+    ddp = with_sync_norm() if has_sync_norm else make_ddp(torch.nn.BatchNorm1d(8))
     loader = yoke.torch.Loader(ddp, make_data(64), 16, 4, shares=[1, 1])
     for _ in range(2):
         for number, step in enumerate(loader):
@@ -85,13 +87,13 @@ def test_all_ranks_may_leave_the_loop_and_come_back() -> None:
     assert sorted(sum(on_ranks(2, leave_together), [])) == list(range(64))
 
 
-def bad_sample(rank: int, options: dict) -> None:
+def bad_sample(rank: int, options: dict, make: Callable = make_ddp) -> None:
     def collate(samples: list) -> list:
         if rank == 1:
             raise OSError("the file is damaged")
         return torch.utils.data.default_collate(samples)
 
-    ddp = make_ddp()
+    ddp = make()
     for step in yoke.torch.Loader(ddp, make_data(64), 16, collate_fn=collate, **options):
         run_step(ddp, step)
 
@@ -103,15 +105,54 @@ def test_a_sample_that_cannot_be_read_stops_every_rank(options: dict) -> None:
     expect([second], OSError, "damaged")
 
 
-def with_sync_norm(_rank: int, limit: int) -> int:
-    ddp: DistributedDataParallel = make_ddp()
-    ddp.module.append(torch.nn.SyncBatchNorm(3, affine=False))  # DDP takes it only on a GPU.
-    return len(yoke.torch.Loader(ddp, make_data(64), 16, limit, shares=[3, 1]))
+def passes_with_sync_norm(_rank: int, limit: int) -> list[int]:
+    ddp = with_sync_norm()
+    loader = yoke.torch.Loader(ddp, make_data(32), 16, limit, shares=[3, 1])
+    return [len(run_step(ddp, step)) for step in loader]
 
 
-def test_sync_batch_norm_needs_equal_numbers_of_micro_batches() -> None:
-    expect(outcomes(2, with_sync_norm, 6), yoke.InvalidArgument, "shares [12, 4] make [2, 1]")
-    assert on_ranks(2, with_sync_norm, 12) == [4, 4]
+def test_sync_batch_norm_gets_equal_numbers_of_micro_batches() -> None:
+    assert on_ranks(2, passes_with_sync_norm, 6) == [[2, 2]] * 2
+    results = outcomes(2, passes_with_sync_norm, 2)
+    expect(results, yoke.InvalidArgument, "shares [12, 4] make [6, 4]")
+
+
+@pytest.mark.parametrize(
+    "how", ["breaks at once", "breaks later", "skips backward", "skips the step"]
+)
+def test_leaving_a_step_is_an_error_with_sync_batch_norm_too(how: str) -> None:
+    expect(outcomes(2, leave, how, 1, True), yoke.Error, "rank 1 left step 1")
+
+
+def test_a_sample_that_cannot_be_read_stops_sync_batch_norm_too() -> None:
+    first, second = outcomes(2, bad_sample, {}, with_sync_norm)
+    expect([first], yoke.Error, "rank 1 left step 0")
+    expect([second], OSError, "damaged")
+
+
+def with_unseeded_split(rank: int) -> None:
+    torch.manual_seed(rank)
+    training, _ = torch.utils.data.random_split(make_data(40), [32, 8])
+    yoke.torch.Loader(make_ddp(), training + make_data(8), 8)
+
+
+def test_ranks_with_different_subsets_are_all_refused() -> None:
+    expect(outcomes(2, with_unseeded_split), yoke.InvalidArgument, "give random_split a seeded")
+
+
+class Selfish:
+    def weights(self, _devices: list, _work: yoke.Workload) -> list[float]:
+        return [1 + 2 * torch.distributed.get_rank(), 1]
+
+
+def first_step_with_unlike_policies(_rank: int) -> None:
+    ddp = make_ddp()
+    steps = iter(yoke.torch.Loader(ddp, make_data(32), 16, policy=Selfish()))
+    run_step(ddp, next(steps))
+
+
+def test_unlike_shares_are_an_error_before_the_first_update() -> None:
+    expect(outcomes(2, first_step_with_unlike_policies), yoke.Error, "gave different shares")
 
 
 STATE = {"version": 1, "samples": 64, "global_batch": 16, "seed": 0, "shuffle": False}

@@ -1,34 +1,40 @@
 """How shares follow timings. The timings are made up, so that no test depends on the machine."""
 
+import math
 import random
-import time
 from collections.abc import Callable
 
 import pytest
 import torch
-from ranks import make_data, make_ddp, on_ranks, run_step
+import torch.distributed as dist
+from ranks import Clock, make_data, make_ddp, on_ranks, run_step, with_sync_norm
+from torch.nn.parallel import DistributedDataParallel
 
 import yoke
+from yoke.torch._exchange import Stage, Status
 from yoke.torch._report import explain
 from yoke.torch._schedule import Epochs, Schedule
-from yoke.torch._votes import Ballot, Stage
+from yoke.torch._split import Limits
 
 
 def simulate(
-    seconds: Callable[[int, int, int], float], steps: int, all_reduce: float = 0, lag: int = 0
+    seconds: Callable[[int, int, int], float],
+    steps: int,
+    all_reduce: float = 0,
+    lag: int = 0,
+    limits: tuple[int, ...] = (256, 256),
 ) -> tuple[Schedule, list[list[int]]]:
     """`seconds` takes the step, the rank and its share."""
-    devices = [yoke.DeviceInfo("card", uuid=str(rank)) for rank in range(2)]
-    schedule = Schedule(
-        Epochs(10_000, 256, 0, True, False), devices, yoke.ThroughputWeighted(), 2, lag
-    )
-    ballots, history = [], []
+    devices = [yoke.DeviceInfo("card", uuid=str(rank)) for rank in range(len(limits))]
+    epochs = Epochs(10_000, 256, 0, True, False)
+    schedule = Schedule(epochs, devices, yoke.ThroughputWeighted(), Limits([*limits], 256), 2, lag)
+    statuses, history = [], []
     for step in range(steps):
-        schedule.begin(step, ballots)
-        shares = schedule.shares[step]
+        schedule.begin(step, statuses)
+        shares = schedule.splits[step].shares
         history += [shares] * (sum(shares) == 256)
-        ballots = [
-            Ballot(
+        statuses = [
+            Status(
                 Stage.BEGINS,
                 step + 1,
                 timed_step=step,
@@ -67,15 +73,17 @@ def test_shares_follow_a_card_that_slows_down() -> None:
 def test_a_hopeless_card_keeps_the_least_share() -> None:
     schedule, history = simulate(lambda _, rank, n: n * (1 if rank else 1e-3), 30)
     assert history[-1] == [254, 2]
-    assert explain(schedule, [None, None], 2).ranks[1].reason == "the least share"
+    assert explain(schedule).ranks[1].reason == "the least share"
 
 
 @pytest.mark.parametrize(("all_reduce", "advised"), [(0.01, False), (0.2, True)])
 def test_the_report_says_when_a_card_is_not_worth_its_all_reduce(
     all_reduce: float, advised: bool
 ) -> None:
-    schedule, _ = simulate(lambda _, rank, n: n * (1 + 2 * rank) * 1e-3, 20, all_reduce)
-    report = explain(schedule, [50, None], 2)
+    schedule, _ = simulate(
+        lambda _, rank, n: n * (1 + 2 * rank) * 1e-3, 20, all_reduce, limits=(50, 256)
+    )
+    report = explain(schedule)
     assert [(rank.samples, rank.micro_batches) for rank in report.ranks] == [(192, 4), (64, 1)]
     assert (report.seconds, report.efficiency) == pytest.approx((0.192 + all_reduce, 1))
     assert "3.0x faster" in str(report)
@@ -86,18 +94,13 @@ def with_made_up_clock(rank: int) -> list[int]:
     """The clock moves in the forward pass, and also in the all-reduce, where ranks wait."""
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    now = [0.0]
-    time.perf_counter = lambda: now[0]
-    ddp = make_ddp()
-
-    def forward(_module: torch.nn.Module, inputs: tuple, _output: object) -> None:
-        now[0] += len(inputs[0]) * (1 + 2 * rank) * 1e-3
+    clock, ddp = Clock(), make_ddp()
+    clock.charge(ddp.module, (1 + 2 * rank) * 1e-3)
 
     def wait(state, bucket):  # noqa: ANN001, ANN202 (DDP refuses annotations that are not its own.)
-        now[0] += 0.5 - 0.4 * rank
+        clock.now += 0.5 - 0.4 * rank
         return allreduce_hook(state, bucket)
 
-    ddp.module.register_forward_hook(forward)
     ddp.register_comm_hook(None, wait)
     loader = yoke.torch.Loader(ddp, make_data(640), 64, 20)
     for step in loader:
@@ -110,24 +113,95 @@ def test_the_wait_for_other_ranks_is_not_counted() -> None:
     assert on_ranks(2, with_made_up_clock) == [[48, 16]] * 2
 
 
-@pytest.mark.parametrize("fits", [1, 2, 3, 37, 64, 100, 500])
-def test_largest_batch_finds_the_limit(fits: int) -> None:
-    tried = []
+def with_costly_sizes(seed: int, slowness: Callable[[int, int], float]) -> tuple[list, list[float]]:
+    """Four ranks with 5% of noise, and 2 s for each new size. Returns the shares and the times."""
+    noise, sizes_run, longest = random.Random(seed), set(), [0.0] * 1000
+    sample_seconds = 0.068 / 256 * sum(1 / slowness(0, rank) for rank in range(4))
 
-    def step(n: int) -> None:
-        tried.append(n)
-        if n > fits:
-            raise torch.OutOfMemoryError
+    def seconds(step: int, rank: int, n: int) -> float:
+        taken = n * slowness(step, rank) * sample_seconds * noise.gauss(1, 0.05)
+        taken += 2 * ((rank, n) not in sizes_run)
+        sizes_run.add((rank, n))
+        longest[step] = max(longest[step], taken)
+        return taken
 
-    assert yoke.torch.largest_batch(step, 100, device="cpu", margin_bytes=1024) == min(fits, 100)
-    assert len(tried) <= 14
+    return simulate(seconds, 1000, lag=seed % 2 * 8, limits=(256,) * 4)[1], longest
 
 
-def test_largest_batch_does_not_hide_other_errors() -> None:
-    def full(_n: int) -> None:
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize("seed", range(4))
+def test_costly_new_sizes_are_not_chased(seed: int) -> None:
+    _, times = with_costly_sizes(seed, lambda _, rank: (1, 1.5, 2, 3)[rank])
+    assert 900 * 0.068 / sum(times[100:]) > 0.8
 
-    with pytest.raises(yoke.CapacityError, match="not even one sample"):
-        yoke.torch.largest_batch(full, 8, device="cpu", margin_bytes=0)
-    with pytest.raises(ZeroDivisionError):
-        yoke.torch.largest_batch(lambda n: n / 0, 8, device="cpu", margin_bytes=0)
+
+def test_a_real_change_is_followed_although_new_sizes_are_costly() -> None:
+    history, _ = with_costly_sizes(0, lambda step, rank: 3 if rank == 3 and step > 300 else 1)
+    assert history[280][3] == pytest.approx(64, abs=8)
+    assert history[360][3] == pytest.approx(26, abs=4)
+
+
+def test_a_step_in_which_any_rank_meets_a_new_size_teaches_nothing() -> None:
+    def seconds(step: int, rank: int, n: int) -> float:
+        return n * (1 + 2 * rank) * 1e-3 + (step in (0, 2) and rank == 0)
+
+    schedule, history = simulate(seconds, 6)
+    assert history == [[128, 128]] * 2 + [[192, 64]] * 4
+    assert explain(schedule).ranks[0].reason == "3.0x faster, measured over 3 steps"
+
+
+def without_a_limit(rank: int) -> tuple[list[int], list[list[int]]]:
+    """Every pass has a collective, which hangs unless the ranks make as many."""
+    clock, ddp, sizes = Clock(), make_ddp(), []
+    clock.charge(ddp.module, (1 if rank == 0 else 20) * 1e-3)
+    ddp.module.register_forward_hook(lambda *_: dist.barrier())
+    for step in yoke.torch.Loader(ddp, make_data(240), 24):
+        sizes.append([len(batch) for batch in run_step(ddp, step)])
+    return step.shares, sizes
+
+
+def test_with_no_limit_a_micro_batch_is_at_most_the_equal_share() -> None:
+    results = on_ranks(3, without_a_limit)
+    assert max(size for _, sizes in results for step in sizes for size in step) == 8
+    assert results[0][0] == [18, 3, 3]
+    assert [sizes[-1] for _, sizes in results] == [[6, 6, 6], [1, 1, 1], [1, 1, 1]]
+
+
+@pytest.mark.parametrize("smallest", [1, 2])
+def test_shares_are_evened_out_until_ranks_make_as_many_passes(smallest: int) -> None:
+    draw = random.Random(smallest)
+    for _ in range(500):
+        shares = [smallest + int(40 * draw.random() ** 6) for _ in range(draw.randint(1, 6))]
+        equal = -(-sum(shares) // len(shares))
+        split = Limits([None] * len(shares), equal, smallest).even_out(shares)
+        sizes = [size for rank in range(len(shares)) for size in split.sizes(rank)]
+        assert len(set(split.passes)) == 1
+        assert sum(sizes) == sum(shares) and smallest <= min(sizes) <= max(sizes) <= equal
+
+
+def with_collectives_in_the_passes(rank: int) -> list[yoke.torch.Report]:
+    clock, reports = Clock(), []
+
+    def report_of(ddp: DistributedDataParallel, limit: int | None) -> yoke.torch.Report:
+        clock.charge(ddp.module[0], (1 + 2 * rank) * 1e-3, with_backward=True)
+        loader = yoke.torch.Loader(ddp, make_data(768), 64, limit)
+        for step in loader:
+            run_step(ddp, step)
+        return loader.report()
+
+    for limit in (None, 20, 64):
+        ddp = with_sync_norm(clock.wait_for_all)
+        clock.charge(ddp.module[-2], (1 + 2 * rank) * 1e-3, with_backward=True)
+        reports.append(report_of(ddp, limit))
+    ddp = make_ddp()
+    ddp.module.register_forward_hook(lambda *_: clock.wait_for_all())
+    return [*reports, report_of(ddp, None), report_of(make_ddp(torch.nn.BatchNorm1d(8)), 20)]
+
+
+def test_waits_in_the_passes_are_left_out_or_else_reported() -> None:
+    *with_norm, with_other, with_none = on_ranks(2, with_collectives_in_the_passes)[0]
+    for report, passes in zip(with_norm, (2, 3, 1), strict=True):
+        assert [(r.samples, r.micro_batches) for r in report.ranks] == [(48, passes), (16, passes)]
+        assert (report.efficiency, report.seconds) == pytest.approx((1, 4 * 0.048), rel=0.05)
+    assert math.isnan(with_other.efficiency)
+    assert "% of ideal" not in str(with_other) and "collective" in str(with_other)
+    assert with_none.efficiency == pytest.approx(1)

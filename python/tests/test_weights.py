@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 import torch
-from ranks import loss_of, make_data, make_ddp, make_model, on_ranks, run_step
+from ranks import loss_of, make_data, make_ddp, make_model, on_ranks, run_step, weights_of
 from torch.nn.parallel import DistributedDataParallel
 
 import yoke
@@ -28,10 +28,6 @@ class Restless:
 
 def make_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-
-
-def weights_of(model: torch.nn.Module) -> list[float]:
-    return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
 
 
 def train(rank: int, options: list[dict], state: dict | None = None, steps: int = -1) -> dict:
@@ -170,3 +166,53 @@ def test_ddps_options_and_its_hook_stay_the_users(option: str) -> None:
     for gradient, calls in on_ranks(2, with_ddp_options, {option: True}):
         assert gradient == pytest.approx(model[0].weight.grad.flatten().tolist(), abs=1e-12)
         assert calls == 3
+
+
+class WithSpareLayer(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.used, self.spare = make_model(), torch.nn.Linear(2, 2).double()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.used(x)
+
+
+def with_unused_parameters(_rank: int) -> None:
+    unused = {"find_unused_parameters": True}
+    for options in (unused, unused | {"gradient_as_bucket_view": True}, {"static_graph": True}):
+        ddp, alone, data = (
+            DistributedDataParallel(WithSpareLayer(), **options),
+            WithSpareLayer(),
+            make_data(33),
+        )
+        alone.load_state_dict(ddp.module.state_dict())
+        optimizer = torch.optim.AdamW([*ddp.parameters(), *alone.parameters()], weight_decay=0.5)
+        loader = yoke.torch.Loader(ddp, data, 16, shares=[1, 1], shuffle=False)
+        for _ in range(2):
+            for number, step in enumerate(loader):
+                run_step(ddp, step)
+                assert ddp.module.spare.weight.grad is None, (options, step.shares)
+                alone.zero_grad()
+                loss_of(alone, data[16 * number : 16 * number + 16]).backward()
+                optimizer.step()
+        assert weights_of(ddp) == pytest.approx(weights_of(alone), rel=0, abs=1e-12)
+
+
+def test_an_idle_rank_gives_unused_parameters_no_gradient() -> None:
+    on_ranks(2, with_unused_parameters)
+
+
+def running_means(_rank: int, shares: list[int]) -> list[float]:
+    ddp = make_ddp(torch.nn.BatchNorm1d(8))
+    for step in yoke.torch.Loader(ddp, make_data(48), 16, shares=shares, shuffle=False):
+        run_step(ddp, step)
+    return ddp.module[1].running_mean.tolist()
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_running_statistics_come_from_large_micro_batches(first: int) -> None:
+    model, features = make_model(torch.nn.BatchNorm1d(8)), make_data(48).tensors[0]
+    for batch in features.split(16):
+        model(batch[first:])
+    for means in on_ranks(2, running_means, [first, 16 - first]):
+        assert means == pytest.approx(model[1].running_mean.tolist(), abs=1e-12)

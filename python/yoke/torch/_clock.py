@@ -1,7 +1,7 @@
 """Times a rank's own work in a step, without ever waiting for its GPU."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,22 +26,44 @@ class Mark:
         return float(earlier._event.elapsed_time(self._event)) / 1000
 
 
+class Pause(NamedTuple):
+    """A span in which a rank may wait for the others."""
+
+    start: Mark
+    end: Mark
+    in_sync_norm: bool
+
+
+class Times(NamedTuple):
+    busy: float  # The rank's own work.
+    in_sync_norm: float
+    waiting: float  # From its last gradient until the all-reduce had ended.
+
+
 class StepClock:
     """The marks of one step. Time through `backward()` would include the wait for other ranks."""
 
     def __init__(self, number: int, device: torch.device) -> None:
-        self.number = number
-        self.start = Mark(device)
-        self.pause: list[Mark] = []  # Around DDP's collectives before the first forward pass.
+        self.number, self.device = number, device
+        self.start = self.end = Mark(device)
+        self.pauses: list[Pause] = []
+        self.other_collectives = 0  # Those that no pause covers.
         self.last_gradient: Mark | None = None
-        self.end = self.start
+        self._pauses_before_it: int | None = None
+
+    def mark_gradient(self) -> None:
+        self.last_gradient, self._pauses_before_it = Mark(self.device), len(self.pauses)
 
     def is_reached(self) -> bool:
-        marks = [self.start, *self.pause, self.last_gradient or self.end, self.end]
-        return all(mark.is_reached() for mark in marks)
+        marks = [self.start, self.last_gradient or self.end, self.end]
+        return all(mark.is_reached() for mark in marks + [pause.end for pause in self.pauses])
 
-    def seconds(self) -> tuple[float, float]:
-        """Returns the time of its own work, and the time after that until the gradients came."""
+    def seconds(self) -> Times:
         stop = self.last_gradient or self.end
-        paused = self.pause[1].seconds_after(self.pause[0]) if len(self.pause) == 2 else 0
-        return max(stop.seconds_after(self.start) - paused, 0), max(self.end.seconds_after(stop), 0)
+        paused = in_sync_norm = 0.0
+        for pause in self.pauses[: self._pauses_before_it]:
+            seconds = pause.end.seconds_after(pause.start)
+            paused += seconds
+            in_sync_norm += seconds * pause.in_sync_norm
+        busy = stop.seconds_after(self.start) - paused
+        return Times(max(busy, 0), in_sync_norm, max(self.end.seconds_after(stop), 0))

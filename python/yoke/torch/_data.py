@@ -1,88 +1,164 @@
 """Loads one rank's micro-batches through a DataLoader."""
 
+import zlib
 from collections.abc import Callable, Iterator
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    Subset,
+    default_collate,
+    get_worker_info,
+)
 
+from ._random import Source, preserved_sources, seed_sources, sources
 from ._schedule import Epochs
+from ._split import Split
 
 
-def micro_batches(share: int, limit: int | None) -> list[int]:
-    """Returns the sizes of as few micro-batches as hold the share, which differ by 1 at most."""
-    count = -(-share // (limit or max(share, 1)))
-    return [b - a for a, b in pairwise(share * i // max(count, 1) for i in range(count + 1))]
+def subset_checksum(dataset: object, check: int = 0) -> int:
+    """Returns a checksum of the indices of every Subset in a data set, as from `random_split`."""
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            check = subset_checksum(part, check)
+    elif isinstance(dataset, Subset):
+        indices: Any = dataset.indices
+        listed = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        check = subset_checksum(dataset.dataset, zlib.crc32(repr(listed).encode(), check))
+    return check
 
 
-class _Shares(Dataset[list[Any]]):
-    """An item is all of a rank's micro-batches in one step, so prefetching counts steps."""
+class _Request(NamedTuple):
+    """All of a rank's micro-batches in one step, so that prefetching counts steps."""
 
-    def __init__(self, dataset: Dataset[Any], collate: Callable[[list[Any]], Any]) -> None:
-        self.dataset, self._collate = dataset, collate
-
-    def __getitem__(self, batches: list[list[int]]) -> list[Any]:
-        many = getattr(self.dataset, "__getitems__", None)
-        return [self._collate(many(b) if many else [self.dataset[i] for i in b]) for b in batches]
+    key: int  # The epoch's seed, plus the place of the first sample in the epoch.
+    batches: list[list[int]]
 
 
-def _unchanged(batches: list[Any]) -> list[Any]:
+class _Reader(Dataset[list[Any] | None]):
+    """Seeds the generators for each sample, so that it is the same on any rank and worker.
+
+    Seeding takes longer than reading a sample from memory. So outside a worker it seeds only the
+    generators that it has seen in use, and reads a step again when it sees another.
+    """
+
+    def __init__(self, dataset: Dataset[Any], options: dict[str, Any]) -> None:
+        self._dataset = dataset
+        self._collate = options.pop("collate_fn", None) or default_collate
+        self._init_worker = options.pop("worker_init_fn", None)
+        self._seen: set[int] = set()
+
+    def __getitem__(self, request: _Request | None) -> list[Any] | None:
+        if request is None:
+            return None
+        if get_worker_info() is not None:
+            return self._read_step(request, sources())
+        while True:
+            with preserved_sources() as used:
+                batches = self._read_step(request, [s for s in sources() if s.number in self._seen])
+            new = [source for source in used if source.number not in self._seen]
+            if not new:
+                return batches
+            self._seen.update(source.number for source in new)
+
+    def init_worker(self, worker: int) -> None:
+        """Shows the worker the program's data set, and not this wrapper."""
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)
+        if self._init_worker is not None:
+            self._init_worker(worker)
+
+    def _read_step(self, request: _Request, seeded: list[Source]) -> list[Any]:
+        batches, key = [], request.key
+        for indices in request.batches:
+            samples = self._read_samples(indices, key, seeded)
+            seed_sources(seeded, ~key)
+            batches.append(self._collate(samples))
+            key += len(indices)
+        return batches
+
+    def _read_samples(self, indices: list[int], key: int, seeded: list[Source]) -> Any:  # noqa: ANN401
+        dataset: Any = self._dataset
+        while type(dataset) is Subset:
+            dataset, indices = dataset.dataset, [dataset.indices[i] for i in indices]
+        if many := getattr(dataset, "__getitems__", None):
+            seed_sources(seeded, key)
+            return many(indices)
+        samples = []
+        for place, index in enumerate(indices):
+            seed_sources(seeded, key + place)
+            samples.append(dataset[index])
+        return samples
+
+
+def _unchanged(batches: list[Any] | None) -> list[Any] | None:
     return batches
 
 
 class Feed:
-    """Its DataLoader runs dry at a step whose shares are not fixed yet, and is then restarted."""
+    """Iterates over its DataLoader once for each loop over an epoch, as a program would."""
 
-    def __init__(
-        self, dataset: Dataset[Any], epochs: Epochs, limit: int | None, options: dict[str, Any]
-    ) -> None:
-        self._epochs, self._limit = epochs, limit
-        self._order = -1, torch.empty(0)
-        self._indices = _Indices()
-        self._batches: Iterator[list[Any]] = iter(())
-        shares = _Shares(dataset, options.pop("collate_fn", None) or default_collate)
-        options["persistent_workers"] = options.get("num_workers", 0) > 0
+    def __init__(self, dataset: Dataset[Any], epochs: Epochs, options: dict[str, Any]) -> None:
+        self._epochs = epochs
+        self._requests = _Requests()
+        self._batches: Iterator[list[Any] | None] | None = None
+        self._generator = options.pop("generator", None)
+        self._worker_seeds = torch.Generator()
+        if not options.get("num_workers"):
+            options.pop("persistent_workers", None)
+        reader = _Reader(dataset, options)
         self._loader = DataLoader(
-            shares, batch_size=None, sampler=self._indices, collate_fn=_unchanged, **options
+            reader,
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            worker_init_fn=reader.init_worker,
+            generator=self._worker_seeds,
+            **options,
         )
         self.prefetched_steps = self._loader.num_workers * (self._loader.prefetch_factor or 0)
 
+    def draw_seed(self) -> int:
+        """Takes one number from the program's generator, as a DataLoader does in each epoch."""
+        device = "cpu" if self._generator is None else self._generator.device
+        seed = torch.empty((), dtype=torch.int64, device=device).random_(generator=self._generator)
+        return int(seed) % 2**53  # It travels as a float64.
+
     def reset(self) -> None:
-        self._batches = iter(())
+        """Drops what was prefetched, and ends the workers unless they are persistent."""
+        self._batches = None
 
-    def fetch(self, step: int, shares: dict[int, list[int]], rank: int) -> list[Any]:
+    def fetch(self, step: int, splits: dict[int, Split], rank: int, seed: int) -> list[Any]:
         """Returns the micro-batches of the step after the last, or of any step after `reset`."""
-        batches = next(self._batches, None)
-        if batches is None:
-            self._indices.make = lambda: self._indices_from(step, shares, rank)
+        if self._batches is None:
+            self._requests.make = lambda: _requests_from(step, self._epochs, splits, rank, seed)
+            self._worker_seeds.manual_seed(hash((seed, step, rank)))
             self._batches = iter(self._loader)
-            batches = next(self._batches)
-        return batches
-
-    def _indices_from(
-        self, step: int, shares: dict[int, list[int]], rank: int
-    ) -> Iterator[list[list[int]]]:
-        while step in shares:
-            first = self._epochs.batch(step).start + sum(shares[step][:rank])
-            own = self._order_of(step // self._epochs.steps)[first : first + shares[step][rank]]
-            sizes = micro_batches(len(own), self._limit)
-            yield [batch.tolist() for batch in torch.split(own, sizes)] if sizes else []
-            step += 1
-
-    def _order_of(self, epoch: int) -> torch.Tensor:
-        if self._order[0] != epoch:
-            random = torch.Generator().manual_seed((self._epochs.seed * 1_000_003 + epoch) % 2**63)
-            order = torch.randperm(self._epochs.samples, generator=random, device="cpu")
-            self._order = epoch, order if self._epochs.shuffle else order.sort().values
-        return self._order[1]
+        return next(batches for batches in self._batches if batches is not None)
 
 
-class _Indices:
+def _requests_from(
+    first_step: int, epochs: Epochs, splits: dict[int, Split], rank: int, seed: int
+) -> Iterator[_Request | None]:
+    """Yields None to a DataLoader that would prefetch a step whose shares are not fixed yet."""
+    epoch = first_step // epochs.steps
+    order = epochs.order(epoch)
+    for step in range(first_step, (epoch + 1) * epochs.steps):
+        while step not in splits:
+            yield None
+        shares, sizes = splits[step].shares, splits[step].sizes(rank)
+        first = epochs.batch(step).start + sum(shares[:rank])
+        own = torch.split(order[first : first + shares[rank]], sizes) if sizes else ()
+        yield _Request(seed + first, [batch.tolist() for batch in own])
+
+
+class _Requests:
     """A sampler that starts afresh whenever it is asked to, as a DataLoader may ask twice."""
 
     def __init__(self) -> None:
-        self.make: Callable[[], Iterator[list[list[int]]]] = lambda: iter(())
+        self.make: Callable[[], Iterator[_Request | None]] = lambda: iter(())
 
-    def __iter__(self) -> Iterator[list[list[int]]]:
+    def __iter__(self) -> Iterator[_Request | None]:
         return self.make()

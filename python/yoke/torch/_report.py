@@ -1,10 +1,15 @@
 """What each rank did, and why."""
 
+import math
 from dataclasses import dataclass
 from statistics import median
 
-from ._data import micro_batches
 from ._schedule import Schedule
+
+_COLLECTIVE_ADVICE = (
+    "The passes make a collective call of their own, in which a fast rank waits and so looks slow. "
+    "If the cards differ, pass shares in proportion to their speeds."
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Report:
     ranks: list[RankReport]
     seconds: float  # The busiest rank's time, and the all-reduce after it.
     all_reduce_seconds: float  # The part that the backward pass did not hide.
-    efficiency: float  # The time of a perfect split, over the busiest rank's.
+    efficiency: float  # The time of a perfect split, over the busiest rank's. NaN if unknown.
     advice: list[str]
 
     def __str__(self) -> str:
@@ -31,10 +36,12 @@ class Report:
             return "No step has been timed yet."
         samples = sum(rank.samples for rank in self.ranks)
         width = max(len("device"), *(len(rank.device) for rank in self.ranks))
+        split = f"the split is {self.efficiency:.0%} of ideal"
+        if math.isnan(self.efficiency):
+            split = "the split may be far from ideal"
         lines = [
             f"training step: {samples} samples in {1e3 * self.seconds:.1f} ms, of which the "
-            f"all-reduce took {1e3 * self.all_reduce_seconds:.1f} ms; "
-            f"the split is {self.efficiency:.0%} of ideal",
+            f"all-reduce took {1e3 * self.all_reduce_seconds:.1f} ms; {split}",
             f"  rank  {'device':{width}}  samples  {'share':20}  busy  why",
         ]
         for number, rank in enumerate(self.ranks):
@@ -46,33 +53,43 @@ class Report:
         return "\n".join(lines + [f"advice: {line}" for line in self.advice])
 
 
-def explain(schedule: Schedule, limits: list[int | None], min_share: int) -> Report:
+def explain(schedule: Schedule) -> Report:
     if not schedule.recent:
         return Report([], 0, 0, 0, [])
-    shares = schedule.recent[-1].shares
-    alike = [step for step in schedule.recent if step.shares == shares]
+    split = schedule.recent[-1].split
+    shares = split.shares
+    alike = [step.statuses for step in schedule.recent if step.split == split]
     busy = [
-        max(median(step.busy[r] for step in alike), 1e-9) * (n > 0) for r, n in enumerate(shares)
+        max(median(step[r].busy for step in alike), 1e-9) * (n > 0) for r, n in enumerate(shares)
     ]
     rates = [n / seconds if n else 0 for n, seconds in zip(shares, busy, strict=True)]
-    all_reduce = median(step.all_reduce for step in schedule.recent)
+    # The rank that waited least waited only for the all-reduce.
+    all_reduce = median(min(s.waiting for s in step.statuses) for step in schedule.recent)
+    with_norms = median(max(s.busy + s.in_sync_norm for s in step) for step in alike)
+    has_norms = any(s.in_sync_norm for s in alike[-1])
+    seconds = max(*busy, with_norms * has_norms) + all_reduce
+    includes_waits = median(max(s.other_collectives for s in step) for step in alike) > 0
 
     ranks = []
     for r, device in enumerate(schedule.devices):
-        parts = len(micro_batches(shares[r], limits[r]))
         faster = rates[r] / min(rate for rate in rates if rate > 0)
         if not hasattr(schedule.policy, "observe"):
             reason = "the policy's share"
-        elif shares[r] <= min_share:
+        elif shares[r] <= schedule.min_share:
             reason = "the least share"
+        elif includes_waits:
+            reason = "its time includes waits for other ranks"
+        elif schedule.warm_steps == 0:
+            reason = "a first guess"
         else:
             reason = f"{faster:.1f}x faster, " * (faster > 1.05)
-            reason += f"measured over {schedule.timed_steps} steps"
-        reason += f", in {parts} micro-batches" * (parts > 1)
-        ranks.append(RankReport(device.name, shares[r], parts, busy[r], reason))
+            reason += f"measured over {schedule.warm_steps} steps"
+        reason += f", in {split.passes[r]} micro-batches" * (split.passes[r] > 1)
+        ranks.append(RankReport(device.name, shares[r], split.passes[r], busy[r], reason))
+    if includes_waits:
+        return Report(ranks, seconds, all_reduce, math.nan, [_COLLECTIVE_ADVICE])
     efficiency = min(sum(shares) / sum(rates) / max(busy), 1)
-    advice = _advise(sum(shares), rates, all_reduce)
-    return Report(ranks, max(busy) + all_reduce, all_reduce, efficiency, advice)
+    return Report(ranks, seconds, all_reduce, efficiency, _advise(sum(shares), rates, all_reduce))
 
 
 def _advise(samples: int, rates: list[float], all_reduce: float) -> list[str]:

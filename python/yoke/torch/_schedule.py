@@ -3,9 +3,13 @@
 import zlib
 from dataclasses import dataclass
 
-from .._plan import DeviceInfo, Timing, Workload, plan
+import torch
+
+from .._plan import DeviceInfo, FixedWeights, Timing, Workload, expected_seconds, plan
 from .._policy import Policy
-from ._votes import Ballot
+from ._exchange import Status
+from ._sizes import Sizes
+from ._split import Limits, Split
 
 _WARM_UP_STEPS = 5  # These are planned one at a time, though that leaves no room to prefetch.
 _SETTLING_STEPS = 10
@@ -31,68 +35,100 @@ class Epochs:
         first = step % self.steps * self.global_batch
         return range(first, min(first + self.global_batch, self.samples))
 
+    def order(self, epoch: int) -> torch.Tensor:
+        if not self.shuffle:
+            return torch.arange(self.samples, device="cpu")
+        random = torch.Generator().manual_seed((self.seed * 1_000_003 + epoch) % 2**63)
+        return torch.randperm(self.samples, generator=random, device="cpu")
+
 
 @dataclass(frozen=True)
 class TimedStep:
-    shares: list[int]
-    busy: list[float]
-    all_reduce: float  # The wait of the rank that waited least.
+    split: Split
+    statuses: list[Status]
+    is_warm: bool  # Whether every rank had run its sizes of micro-batch before.
 
 
 class Schedule:
     """Fixes the shares `lag` steps ahead, which is as far as any rank prefetches."""
 
     def __init__(
-        self, epochs: Epochs, devices: list[DeviceInfo], policy: Policy, min_share: int, lag: int
+        self,
+        epochs: Epochs,
+        devices: list[DeviceInfo],
+        policy: Policy,
+        limits: Limits,
+        min_share: int,
+        lag: int,
     ) -> None:
-        self.policy = policy
-        self.devices = devices
-        self.shares: dict[int, list[int]] = {}  # By step, until it has been timed.
+        self.policy, self.devices, self.min_share = policy, devices, min_share
+        self.splits: dict[int, Split] = {}  # By step, until it has been timed.
+        self.previous: dict[int, list[int]] = {}  # The last shares, by the size of the batch.
         self.recent: list[TimedStep] = []  # The last few whole batches.
-        self.timed_steps = 0
+        self.warm_steps = 0
         self.check = 0
-        self._epochs, self._min_share, self._lag = epochs, min_share, lag
-        self._previous: dict[int, list[int]] = {}  # By the size of the batch.
-        self._reports: dict[int, dict[int, Ballot]] = {}
+        self._epochs, self._limits, self._lag = epochs, limits, lag
+        self._reports: dict[int, dict[int, Status]] = {}
+        self._sizes = Sizes()
         self._begun = 0
 
-    def shares_of(self, items: int) -> list[int]:
-        return plan(self.policy, self.devices, self._workload(items))
+    def split_of(self, items: int) -> Split:
+        shares = plan(self.policy, self.devices, self._workload(items))
+        is_fixed = isinstance(self.policy, FixedWeights)
+        return self._limits.split(shares) if is_fixed else self._limits.even_out(shares)
 
-    def begin(self, step: int, ballots: list[Ballot]) -> None:
+    def begin(self, step: int, statuses: list[Status]) -> None:
         """Learns from the timings that every rank has now sent, and fixes the next shares."""
-        for rank, ballot in enumerate(ballots):
-            if ballot.timed_step >= 0:
-                self._note(int(ballot.timed_step), rank, ballot)
+        for rank, status in enumerate(statuses):
+            self._limits.fits[rank] = int(status.fits)
+            if status.timed_step >= 0:
+                self._note(int(status.timed_step), rank, status)
         self._begun += 1
         for later in range(step, step + 1 + (self._lag if self._begun > _WARM_UP_STEPS else 0)):
-            if later not in self.shares:
+            if later not in self.splits:
                 items = len(self._epochs.batch(later))
-                self.shares[later] = self._previous[items] = self.shares_of(items)
-                self.check = zlib.crc32(repr(self.shares[later]).encode(), self.check)
+                split = self.splits[later] = self._next_split(items)
+                self.previous[items] = split.shares
+                self.check = zlib.crc32(repr(split.shares).encode(), self.check)
+
+    def _next_split(self, items: int) -> Split:
+        split = self.split_of(items)
+        previous = self.previous.get(items, split.shares)
+        if previous == split.shares:
+            return split
+        old, new = (
+            expected_seconds(self.policy, self.devices, self._workload(items), shares)
+            for shares in (previous, split.shares)
+        )
+        if old is None or new is None or self._sizes.is_worth_changing(split, old - new):
+            return split
+        return self._limits.even_out(previous)
 
     def _workload(self, items: int) -> Workload:
         return Workload(
             items,
             name="training step",
-            min_share=self._min_share,
-            min_gain=0.02 if self.timed_steps < _SETTLING_STEPS else 0.05,
-            previous=self._previous.get(items, ()),
+            min_share=self.min_share,
+            min_gain=0.02 if self.warm_steps < _SETTLING_STEPS else 0.05,
+            previous=self.previous.get(items, ()),
         )
 
-    def _note(self, step: int, rank: int, ballot: Ballot) -> None:
+    def _note(self, step: int, rank: int, status: Status) -> None:
         reports = self._reports.setdefault(step, {})
-        reports[rank] = ballot
-        if len(reports) < len(self.devices):
+        reports[rank] = status
+        ranks = range(len(self.devices))
+        if len(reports) < len(ranks):
             return
         del self._reports[step]
-        shares = self.shares.pop(step)
-        busy = [reports[r].busy for r in range(len(shares))]
-        if observe := getattr(self.policy, "observe", None):
-            warm = self.timed_steps > 0
-            timings = [Timing(r, n, busy[r], warm) for r, n in enumerate(shares) if n > 0]
-            observe(self.devices, self._workload(sum(shares)), timings)
-        self.timed_steps += 1
-        if sum(shares) == len(self._epochs.batch(0)):
-            all_reduce = min(b.waiting for b in reports.values())
-            self.recent = [*self.recent[-8:], TimedStep(shares, busy, all_reduce)]
+        split = self.splits.pop(step)
+        timed = TimedStep(split, [reports[r] for r in ranks], self._sizes.are_known(split))
+        self._sizes.note(split, max(status.busy for status in timed.statuses))
+        items = sum(split.shares)
+        if timed.is_warm:
+            self.warm_steps += 1
+            if observe := getattr(self.policy, "observe", None):
+                timings = [Timing(r, n, reports[r].busy) for r, n in enumerate(split.shares) if n]
+                observe(self.devices, self._workload(items), timings)
+        if items == len(self._epochs.batch(0)):
+            warm = [earlier for earlier in self.recent[-8:] if earlier.is_warm]
+            self.recent = [*warm, timed] if timed.is_warm or not warm else self.recent

@@ -1,0 +1,44 @@
+"""The code blocks of docs/python.md run, and do what the page says."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from ranks import make_data, make_ddp, make_model, on_ranks, weights_of
+from torch import nn
+
+PAGE = Path(__file__).parents[2] / "docs/python.md"
+
+
+def run_page(_rank: int) -> dict[str, Any]:
+    ddp, data = make_ddp(), make_data(300)
+    model = nn.Sequential(nn.AvgPool2d(1, stride=112), nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2))
+    names = {
+        "torch": torch,
+        "device": "cpu",
+        "model": model,
+        "ddp": ddp,
+        "dataset": torch.utils.data.TensorDataset(*data.tensors[:2]),
+        "optimizer": torch.optim.SGD(ddp.parameters(), lr=0.1),
+        "loss_fn": nn.functional.cross_entropy,
+    }
+    for block in re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE):
+        exec(compile(block, PAGE, "exec"), names)
+        for call, shown in re.findall(r"^(yoke\..*\))  # (\[.*\]):", block, re.MULTILINE):
+            names["plans"] = [*names.get("plans", []), (str(eval(call, names)), shown)]
+    return {
+        "weights": weights_of(ddp),
+        "epoch": names["loader"].epoch,
+        "limit": names["limit"],
+        "batches tracked": int(model[2].num_batches_tracked),
+        "plans": names["plans"],
+    }
+
+
+def test_the_pages_code_runs() -> None:
+    first, second = on_ranks(2, run_page)
+    assert first == second
+    assert first["weights"] != weights_of(make_model())
+    assert (first["epoch"], first["limit"], first["batches tracked"]) == (3, 256, 0)
+    assert all(result == shown for result, shown in first["plans"])

@@ -1,0 +1,35 @@
+"""Learns how large a micro-batch a GPU holds, from the memory that smaller ones took."""
+
+import torch
+
+_USABLE = 0.75  # The rest is left for fragmentation, workspaces and larger samples.
+_MOST_GROWTH = 2  # Memory may grow faster than the batch, as with a contrastive loss.
+_FIRST_READING = 2  # The second step is the first to run beside the optimizer's state.
+_READ_EVERY = 16  # Reading the allocator's statistics is too slow for each step.
+
+
+class MemoryGauge:
+    """It never resets PyTorch's peak, which the program may read. An older peak only adds care."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.fits = 0  # It stays 0 while nothing is known.
+        self._device = device
+        self._steps = self._largest = self._peak = 0
+
+    def on_step_end(self, micro_batch: int) -> None:
+        """Takes the size of the step's largest micro-batch, before the program can reset a peak."""
+        if self._device.type != "cuda" or micro_batch == 0:
+            return
+        self._steps += 1
+        is_due = self._steps % _READ_EVERY == _FIRST_READING or micro_batch > self._largest
+        if self._steps < _FIRST_READING or not is_due:
+            return
+        self._largest = max(self._largest, micro_batch)
+        self._peak = max(self._peak, torch.cuda.max_memory_allocated(self._device))
+        held = torch.cuda.memory_allocated(self._device)
+        free, total = torch.cuda.mem_get_info(self._device)
+        # PyTorch 2.5 cannot tell the fraction.
+        fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(self._device)
+        room = _USABLE * min(free + torch.cuda.memory_reserved(self._device), fraction * total)
+        growth = (room - held) / max(self._peak - held, 1)
+        self.fits = int(self._largest * min(max(growth, 0), _MOST_GROWTH))

@@ -1,0 +1,57 @@
+"""Keeps the waits for other ranks out of a rank's own time, and counts those that it cannot."""
+
+from contextlib import suppress
+
+from torch.distributed import distributed_c10d
+
+from ._clock import Mark, Pause, StepClock
+from ._exchange import GROUP_DESCRIPTION
+
+
+class CollectiveCounter:
+    """Counts the collective calls that this process has made, in any group but yoke's own."""
+
+    def __init__(self) -> None:
+        groups = distributed_c10d._world.pg_map
+        self._groups = [g for g in groups if g.group_desc != GROUP_DESCRIPTION and g.size() > 1]
+
+    def count(self) -> int:
+        total = 0
+        for group in self._groups:
+            with suppress(RuntimeError):  # NCCL and gloo number their calls, but MPI does not.
+                total += group._get_sequence_number_for_group()  # type: ignore[attr-defined, unused-ignore]
+        return total
+
+
+class Waits:
+    """Between `pause` and `resume` the clock stands still. After `resume` collectives count."""
+
+    def __init__(self, clock: StepClock) -> None:
+        self._clock = clock
+        self._collectives = CollectiveCounter()
+        self._paused_at: Mark | None = None
+        self._counting_from: int | None = None
+        self._has_stopped_counting = False
+
+    def pause(self) -> None:
+        self._count()
+        self._paused_at = self._paused_at or Mark(self._clock.device)
+
+    def resume(self, in_sync_norm: bool = False) -> None:
+        if self._paused_at is not None:
+            self._clock.pauses.append(
+                Pause(self._paused_at, Mark(self._clock.device), in_sync_norm)
+            )
+            self._paused_at = None
+        if self._counting_from is None and not self._has_stopped_counting:
+            self._counting_from = self._collectives.count()
+
+    def stop_counting(self) -> None:
+        """DDP's own all-reduces come next."""
+        self._count()
+        self._has_stopped_counting = True
+
+    def _count(self) -> None:
+        if self._counting_from is not None:
+            self._clock.other_collectives += self._collectives.count() - self._counting_from
+            self._counting_from = None
