@@ -1,92 +1,162 @@
-// all_reduce beside a ring.
+// all_reduce beside each of its ways, plain copies by hand, and NCCL.
 #include "harness.hpp"
 #include "ring.hpp"
 
-#include <cmath>
+#include <iterator>
+#include <sstream>
 
 namespace bench {
 
-/// From the call until the host knows that it has ended, in a pool that is awake.
-double time_all_reduce(stopwatch& time, yoke::pool_base& pool, std::size_t bytes,
-                       double* calls = nullptr) {
-  yoke::replicated<float> g(pool, bytes / sizeof(float), yoke::no_init);
-  const auto call = [&] {
-    const double before = on_rig() ? vrig_count(-1, "api_calls") : 0;
-    yoke::all_reduce(pool, g, std::plus{});
-    if (on_rig() && calls != nullptr) *calls = vrig_count(-1, "api_calls") - before;
-    pool.wait();
-  };
-  for (int warm = bytes <= 1 << 20 ? 10 : 1; warm > 0; --warm)
-    call();
-  return time.median(on_rig() ? 1 : 9, call, [&] { pool.each_device([](yoke::shard&) {}); });
+using yoke::detail::way_names;
+
+/// The sizes from 1 KiB to 256 MiB, or the bytes in BENCH_SIZES.
+std::vector<std::size_t> sizes() {
+  const char* const given = std::getenv("BENCH_SIZES");
+  std::istringstream words(given != nullptr ? given : "1024 65536 1048576 16777216 268435456");
+  return {std::istream_iterator<std::size_t>(words), {}};
 }
 
-/// On hardware, NCCL's time. On the rig, that of a ring which needs one launch in all, and whose
-/// 2 (n - 1) steps each take 4 microseconds and their bytes at the slowest link's rate.
-class ring_time {
-public:
-  ring_time(stopwatch& time, std::size_t most_bytes)
-      : time_(time), hand_(time, most_bytes / sizeof(float)) {
-    if (!on_rig()) return;
-    const double small = measure(1 << 10), large = measure(1 << 20);
-    per_byte_ = (large - small) / ((1 << 20) - (1 << 10));
-    const double other_launches = 3e-6 * static_cast<double>(hand_.cards.size() - 1);
-    const double other_waits = 1.5e-6 * static_cast<double>(hand_.cards.size() - 1);
-    fixed_ = small - per_byte_ * (1 << 10) - other_launches - other_waits;
+/// The mean of calls that are issued back to back, as nccl-tests takes it. Large calls hardly
+/// overlap, so fewer of them do.
+double back_to_back(stopwatch& time, std::size_t bytes, const std::function<void()>& call,
+                    const std::function<void()>& wait) {
+  const int calls = bytes <= 1 << 20 ? 20 : bytes <= 16 << 20 ? 4 : 1;
+  return time([&] {
+           for (int i = 0; i < calls; ++i)
+             call();
+           wait();
+         }) /
+         calls;
+}
+
+/// all_reduce of one buffer, in a pool of its own.
+struct all_reducer {
+  stopwatch& time;
+  std::size_t bytes;
+  yoke::device_pool<> pool{};
+  yoke::replicated<float> g{pool, bytes / sizeof(float), yoke::no_init};
+  double seconds = 0, calls = 0; ///< Of all rounds so far.
+
+  all_reducer(stopwatch& clock, std::size_t size) : time(clock), bytes(size) {
+    // This tests the links and loads the kernel, which is done once whatever the size.
+    yoke::replicated<float> other(pool, 128);
+    yoke::all_reduce(pool, other, std::plus{});
+    pool.wait();
   }
 
-  double operator()(std::size_t bytes) {
-    return on_rig() ? fixed_ + per_byte_ * static_cast<double>(bytes) : measure(bytes);
+  void call() {
+    yoke::all_reduce(pool, g, std::plus{});
+    ++calls;
   }
 
-private:
-  stopwatch& time_;
-  by_hand hand_;
-  ring nccl_{hand_};
-  double fixed_ = 0, per_byte_ = 0;
+  double round() {
+    const double before = calls;
+    const double mean = back_to_back(time, bytes, [&] { call(); }, [&] { pool.wait(); });
+    seconds += mean * (calls - before);
+    return mean;
+  }
 
-  double measure(std::size_t bytes) {
-    return time_.median(5, [&] {
-      nccl_.all_reduce(bytes / sizeof(float));
-      hand_.wait();
-    });
+  /// Returns the lesser time of two rounds, after that many calls that are each waited for.
+  double after(int single_calls) {
+    for (int i = 0; i < single_calls; ++i)
+      time(pool, [&] { call(); });
+    return std::min(round(), round());
   }
 };
 
-/// Sizes from 1 KiB to 256 MiB, in steps of a factor of the root of two up to 16 MiB.
-SCENARIO(collective, over_ring) {
-  constexpr std::size_t largest = std::size_t{256} << 20, large = std::size_t{16} << 20;
-  ring_time ideal(time, on_rig() ? 1 << 20 : largest);
-  yoke::device_pool pool;
-  double worst = 0, worst_large = 0, steepest = 0, previous = 1e9;
-  for (int step = 20; step <= 56; step += step < 48 ? 1 : 4) {
-    const auto bytes = static_cast<std::size_t>(std::exp2(step / 2.0)) / 1024 * 1024;
-    const double seconds = time_all_reduce(time, pool, bytes), ratio = seconds / ideal(bytes);
-    if (step % 4 == 0) figures["at_" + size_text(bytes)] = ratio;
-    if (ratio > worst) figures["worst_at_kib"] = static_cast<double>(bytes) / 1024;
-    worst = std::max(worst, ratio);
-    if (bytes >= large) worst_large = std::max(worst_large, ratio);
-    if (bytes <= large) steepest = std::max(steepest, seconds / std::exchange(previous, seconds));
-  }
-  figures["worst"] = worst;
-  figures["worst_from_16M"] = worst_large;
-  figures["steepest_step"] = steepest;
-  double calls = 0;
-  figures["257K_over_256K"] =
-      time_all_reduce(time, pool, 257 << 10) / time_all_reduce(time, pool, 256 << 10);
-  time_all_reduce(time, pool, 1 << 20, &calls);
-  figures["calls_at_1M"] = calls;
+__global__ void add_rows(float* sum, const float* rows, std::size_t others, std::size_t n) {
+  const std::size_t i = std::size_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i >= n) return;
+  float total = sum[i];
+  for (std::size_t row = 0; row < others; ++row)
+    total += rows[row * n + i];
+  sum[i] = total;
 }
 
-/// Four cards, of which two share an uplink. That link must carry a buffer one and a half times
-/// each way, as in a ring, or twice if they are not peers.
-SCENARIO(uplink, over_best_plan) {
-  yoke::device_pool pool;
-  const bool is_direct = pool.links().at(0).way == yoke::route::direct;
-  for (const std::size_t bytes : {16 << 20, 256 << 20})
-    figures["at_" + size_text(bytes)] =
-        time_all_reduce(time, pool, bytes) /
-        ((is_direct ? 1.5 : 2) * static_cast<double>(bytes) / pool.devices()[0].link_bandwidth);
+/// Each card copies its slice from the others and adds it up, and then copies theirs. The driver
+/// stages the copies where there is no peer access.
+double plain_copies(stopwatch& time, std::size_t bytes) {
+  by_hand hand(time, bytes / sizeof(float));
+  const std::size_t n = hand.cards.size(), slice = bytes / sizeof(float) / n / 32 * 32;
+  hand.each([&](card& c) {
+    for (const card& other : hand.cards)
+      if (&other != &c && cudaDeviceEnablePeerAccess(other.ordinal, 0) != cudaSuccess)
+        static_cast<void>(cudaGetLastError());
+  });
+  const auto from_each_other = [&](auto work) {
+    hand.each([](card& c) { check(cudaEventRecord(c.event, c.stream)); });
+    hand.each([&](card& c) {
+      for (std::size_t k = 1; k < n; ++k) {
+        const card& other = hand.cards[(c.ordinal + k) % n];
+        check(cudaStreamWaitEvent(c.stream, other.event));
+        work(c, other, k);
+      }
+    });
+  };
+  const auto pull = [&](card& c, float* to, const card& other, std::size_t owner) {
+    check(cudaMemcpyPeerAsync(to, c.ordinal, other.in + owner * slice, other.ordinal,
+                              slice * sizeof(float), c.stream));
+  };
+  const auto call = [&] {
+    from_each_other([&](card& c, const card& other, std::size_t k) {
+      pull(c, c.out + (k - 1) * slice, other, c.ordinal);
+      if (k + 1 == n)
+        add_rows<<<static_cast<unsigned>(slice / 256 + 1), 256, 0, c.stream>>>(
+            c.in + c.ordinal * slice, c.out, n - 1, slice);
+    });
+    from_each_other([&](card& c, const card& other, std::size_t /*k*/) {
+      pull(c, c.in + other.ordinal * slice, other, other.ordinal);
+    });
+  };
+  call();
+  hand.wait();
+  return back_to_back(time, bytes, call, [&] { hand.wait(); });
+}
+
+/// Microseconds at each size: of the pool's choice, of each way when it is forced, and of plain
+/// copies by hand. `trying` is the fraction that trials add to 200 calls. Past 1 MiB it counts only
+/// the first 24 or 12 of them, in which every way has its first trial.
+SCENARIO(collective, ways) {
+  for (const std::size_t bytes : sizes()) {
+    const std::string size = "_" + size_text(bytes);
+    double warm = 0;
+    {
+      all_reducer chosen(time, bytes);
+      const double first_calls = bytes <= 1 << 20 ? 200 : bytes <= 16 << 20 ? 24 : 12;
+      while (chosen.calls < first_calls)
+        chosen.round();
+      const double spent = chosen.seconds;
+      figures["chosen" + size] = 1e6 * (warm = chosen.after(0));
+      figures["trying" + size] = (spent / warm - first_calls) / 200;
+    }
+    for (std::size_t way = 0; way < way_names.size(); ++way) {
+      all_reducer one(time, bytes);
+      yoke::detail::runtime_of(one.pool).prefer(static_cast<yoke::detail::reduction_way>(way));
+      one.call(); // It may allocate staging memory, and then is not timed.
+      if (one.pool.report().reductions.at(0).seconds == 0) one.call();
+      const yoke::reduction_report first = one.pool.report().reductions.at(0);
+      if (first.way != way_names[way]) continue;
+      // Other rounds cannot make up for so much, so such a way is not timed further.
+      const bool is_far_off = first.seconds > (bytes <= 1 << 20 ? 3 : 1.5) * warm;
+      figures[first.way + size] =
+          1e6 * (is_far_off ? first.seconds : one.after(bytes <= 16 << 20 ? 6 : 2));
+    }
+    if (bytes >= 1 << 20) figures["by hand" + size] = 1e6 * plain_copies(time, bytes);
+  }
+}
+
+/// Microseconds at the sizes that nccl-tests are published for.
+SCENARIO(collective, beside_nccl) {
+  for (std::size_t bytes = 1 << 10; bytes <= 64 << 20; bytes *= 4) {
+    figures["yoke_" + size_text(bytes)] = 1e6 * all_reducer(time, bytes).after(24);
+    by_hand hand(time, bytes / sizeof(float));
+    ring nccl(hand);
+    for (int warm = 0; warm < 2; ++warm)
+      figures["nccl_" + size_text(bytes)] =
+          1e6 *
+          back_to_back(
+              time, bytes, [&] { nccl.all_reduce(bytes / sizeof(float)); }, [&] { hand.wait(); });
+  }
 }
 
 } // namespace bench

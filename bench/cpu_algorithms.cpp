@@ -145,6 +145,26 @@ void cpu_histogram(benchmark::State& state) {
           {{"omp", omp}, {"tbb", by_tbb}});
 }
 
+/// Each of 256 bins has one value, so the peer needs no multiplication.
+void cpu_histogram_of_values(benchmark::State& state) {
+  constexpr std::size_t bins = 256;
+  const std::vector<int> v = uniform<int>(bins);
+  const volatile int unknown_lower = 0, unknown_upper = bins;
+  const int lower = unknown_lower, upper = unknown_upper;
+  const auto omp = [&v, lower, upper] {
+    std::uint64_t counts[bins]{}; // NOLINT(modernize-avoid-c-arrays): OpenMP reduces only these.
+#pragma omp parallel for reduction(+ : counts) firstprivate(lower, upper)
+    for (const int sample : v)
+      if (sample >= lower && sample < upper) ++counts[sample - lower];
+    benchmark::DoNotOptimize(counts);
+  };
+  compare(state, v,
+          [&](auto& d) {
+            benchmark::DoNotOptimize(yoke::histogram_even(d.pool, d.x, bins, lower, upper));
+          },
+          {{"omp", omp}});
+}
+
 /// Runs are 8 long on average.
 void cpu_reduce_by_key(benchmark::State& state) {
   std::vector<int> keys = uniform<int>(8), values(n), run_keys(n), sums(n);
@@ -218,6 +238,7 @@ BENCHMARK(cpu_sort)->Iterations(1);
 BENCHMARK(cpu_reduce)->Iterations(1);
 BENCHMARK(cpu_histogram<int>)->Name("cpu_histogram_of_ints")->Iterations(1);
 BENCHMARK(cpu_histogram<float>)->Name("cpu_histogram_of_floats")->Iterations(1);
+BENCHMARK(cpu_histogram_of_values)->Iterations(1);
 BENCHMARK(cpu_reduce_by_key)->Iterations(1);
 BENCHMARK(cpu_copy_if)->Iterations(1);
 BENCHMARK(cpu_scan)->Iterations(1);

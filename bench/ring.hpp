@@ -8,7 +8,7 @@
 
 namespace bench {
 
-/// NCCL between the cards. On the rig it is an ideal ring.
+/// NCCL between the cards. On the rig it is a model of its ring.
 class ring {
 public:
   explicit ring(by_hand& hand) : hand_(hand), ranks_(hand.cards.size()) {
@@ -25,9 +25,13 @@ public:
   void all_reduce(std::size_t floats) {
     check_nccl(ncclGroupStart());
     for (const card& c : hand_.cards)
-      check_nccl(
-          ncclAllReduce(c.in, c.in, floats, ncclFloat, ncclSum, ranks_[c.ordinal], c.stream));
+      all_reduce(floats, c);
     check_nccl(ncclGroupEnd());
+  }
+
+  /// One card's part, for that card's thread.
+  void all_reduce(std::size_t floats, const card& c) {
+    check_nccl(ncclAllReduce(c.in, c.in, floats, ncclFloat, ncclSum, ranks_[c.ordinal], c.stream));
   }
 
 private:

@@ -1,6 +1,8 @@
 // How near yoke comes to the ideal split, beside the rules that other tools use.
 #include "harness.hpp"
 
+#include <thread>
+
 namespace bench {
 
 using shape = arithmetic::cost;
@@ -115,6 +117,41 @@ SCENARIO(split, streamed) {
     });
   yoke::device_pool pool;
   three_calls(figures, time, ideal, [&] { benchmark::DoNotOptimize(yoke::reduce(pool, values)); });
+}
+
+/// GB/s of a sum of a host range, and of copies from pinned memory on all links at once.
+SCENARIO(stream, rates) {
+  constexpr std::size_t n = std::size_t{1} << 27;
+  const auto rate = [](double seconds) { return 1e-9 * n * sizeof(float) / seconds; };
+  yoke::device_pool pool;
+  const yoke::pinned_vector<float> pinned(n, pool);
+  const std::vector<float> pageable(n);
+  const auto summed = [&](const auto& values) {
+    const auto sum = [&] { benchmark::DoNotOptimize(yoke::reduce(pool, values)); };
+    for (int call = 0; call < 4; ++call)
+      sum();
+    return rate(time(sum));
+  };
+  figures["pageable"] = summed(pageable);
+  figures["pinned"] = summed(pinned);
+
+  // Each card takes another piece whenever it has fewer than two in flight.
+  constexpr std::size_t piece = n / 512;
+  by_hand hand(time, piece);
+  const double seconds = time([&] {
+    for (std::size_t at = 0; at < n; std::this_thread::yield())
+      hand.each([&](card& c) {
+        for (cudaStream_t stream : {c.stream, c.copies})
+          if (at < n && cudaStreamQuery(stream) == cudaSuccess) {
+            check(cudaMemcpyAsync(stream == c.stream ? c.in : c.out, &pinned[at],
+                                  piece * sizeof(float), cudaMemcpyDefault, stream));
+            at += piece;
+          }
+      });
+  });
+  // Each card is about halfway through its two pieces.
+  figures["links"] = rate(seconds) * (1 - static_cast<double>(hand.cards.size() * piece) / n);
+  hand.each([](card&) { check(cudaDeviceSynchronize()); });
 }
 
 SCENARIO(adapt, uneven) {

@@ -1,6 +1,7 @@
 // Whole steps of real programs, each beside a twin that is written by hand.
 #include "../tests/support/counting_new.hpp"
 #include "../tests/support/twins.hpp"
+#include "crew.hpp"
 #include "harness.hpp"
 #include "ring.hpp"
 
@@ -72,6 +73,21 @@ SCENARIO(step, short_calls) {
     figures[name] = of(ours) / theirs;
     if (name == "cg") figures["cg_microseconds"] = 1e6 * theirs;
   });
+}
+
+/// An iteration on 2^20 unknowns for each card, over the better of the twin's two forms.
+SCENARIO(step, cg) {
+  yoke::device_pool pool;
+  const yoke::partition split = by_bandwidth(pool, pool.size() << 20);
+  twins::by_hand hand(split);
+  twins::with_yoke ours(pool, split);
+  const auto of = [&](auto& twin) {
+    return step_time(time, [&] { twin.iterate(); }, [&] { twin.wait(); });
+  };
+  const double own = of(ours), one_thread = of(hand);
+  crew threads(pool.size());
+  hand.on_threads = std::ref(threads);
+  figures["over_best_twin"] = own / std::min(one_thread, of(hand));
 }
 
 /// A hundred iterations on 2^25 unknowns from the pool's first guess at a split, with a rebalance
@@ -152,8 +168,11 @@ struct training_by_hand {
   training_by_hand(stopwatch& time, std::size_t floats, double compute_seconds)
       : hand(time, floats), seconds(compute_seconds) {}
 
+  void compute_share(card& c) const {
+    compute(c, static_cast<std::size_t>(seconds * rates[c.ordinal]));
+  }
   void compute_batch() {
-    hand.each([&](card& c) { compute(c, static_cast<std::size_t>(seconds * rates[c.ordinal])); });
+    hand.each([&](card& c) { compute_share(c); });
   }
 };
 
@@ -169,22 +188,37 @@ double training_step(stopwatch& time, yoke::pool_base& pool, std::size_t batch,
       s.for_each(floats, descend{weights.on(s).data(), gradient.on(s).data()});
     });
   };
+  step_time(time, step, [&] { pool.wait(); }, 8); // The pool tries its ways meanwhile.
   return step_time(time, step, [&] { pool.wait(); }, 16);
 }
 
-/// A millisecond of arithmetic and a gradient of 1 MiB.
+/// A millisecond of arithmetic and a gradient of 1 MiB, over the better of the twin's two forms.
 SCENARIO(step, training) {
   training_by_hand twin(time, floats_in_mib, 1e-3);
-  const auto step = [&] {
+  const auto update = [](card& c) {
+    check(cub::DeviceFor::Bulk(floats_in_mib, descend{c.out, c.in}, c.stream));
+  };
+  const auto of = [&](const std::function<void()>& step) {
+    return step_time(time, step, [&] { twin.hand.wait(); }, 16);
+  };
+  double theirs = of([&] {
     twin.compute_batch();
     twin.all.all_reduce(floats_in_mib);
-    twin.hand.each([](card& c) {
-      check(cub::DeviceFor::Bulk(floats_in_mib, descend{c.out, c.in}, c.stream));
-    });
-  };
-  const double theirs = step_time(time, step, [&] { twin.hand.wait(); }, 16);
+    twin.hand.each(update);
+  });
+  {
+    crew threads(twin.hand.cards.size());
+    theirs = std::min(theirs, of([&] {
+                        threads([&](std::size_t i) {
+                          card& c = twin.hand.cards[i];
+                          twin.compute_share(c);
+                          twin.all.all_reduce(floats_in_mib, c);
+                          update(c);
+                        });
+                      }));
+  }
   yoke::device_pool pool;
-  figures["over_hand"] = training_step(time, pool, twin.batch, floats_in_mib) / theirs;
+  figures["over_best_twin"] = training_step(time, pool, twin.batch, floats_in_mib) / theirs;
 }
 
 /// Four layers of a millisecond, each with a bucket of 12 MiB. Perfect overlap hides all of the

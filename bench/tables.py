@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-Figures = dict[str, float]
-Results = dict[str, dict[str, Figures]]  # By benchmark, and then by machine.
+from family import Figures, Results, print_family
 
 MOST_OVERRUN = 0.05  # Of a card's measured time.
 STANDARD_KEYS = {
@@ -73,6 +72,7 @@ def main(folder: Path) -> None:
     results, refused = read(folder)
     for name, rows in results.items():
         print_table(name, rows)
+    print_family(results)
     first = next(iter(results.get("split/fp32", {})), None)
     if first is not None and all(first in results.get(name, {}) for name in KINDS):
         (folder / "split.svg").write_text(chart(results, first))

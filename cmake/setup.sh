@@ -30,6 +30,10 @@ need_build_tools() {
   need "${tools[@]}" "$@"
 }
 
+need_test_tools() {
+  need_build_tools binutils doctest-dev libbenchmark-dev libzstd-dev zlib1g-dev libopenmpi-dev openmpi-bin dataset-fashion-mnist git python3
+}
+
 has_nvcc() { command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]]; }
 has_gpu() { has_nvcc && [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; }
 

@@ -86,6 +86,9 @@ function(yoke_define_targets include_dir)
     set(is_shared "$<STREQUAL:$<UPPER_CASE:$<TARGET_PROPERTY:CUDA_RUNTIME_LIBRARY>>,SHARED>")
     yoke_add_target(cuda yoke::detail_pool ${CMAKE_DL_LIBS}
       "$<IF:${is_shared},CUDA::cudart,CUDA::cudart_static>")
+    # A host-only call in a __host__ __device__ function makes a kernel compute nothing. The headers
+    # make nvcc's warning an error from where they are included, and this does so for the whole file.
+    target_compile_options(yoke::cuda INTERFACE "$<${nvcc}:--diag-error=20011,20013,20014,20015>")
     find_path(YOKE_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
     find_library(YOKE_NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
     if(YOKE_NCCL_INCLUDE_DIR AND YOKE_NCCL_LIBRARY)

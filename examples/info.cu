@@ -1,7 +1,7 @@
 // yoke-info: the devices, their links, and what each policy would give them.
 #include "flags.hpp"
 
-#include <yoke/detail/plan/json.hpp>
+#include <yoke/detail/util/json.hpp>
 #include <yoke/yoke.hpp>
 
 #include <chrono>
@@ -111,7 +111,9 @@ survey take_survey(const flags& given) {
   s.devices = report.devices;
   s.skipped = report.skipped;
   s.notes = report.notes;
-  s.free_memory = runtime_of(pool).selection().free_memory;
+  s.free_memory.clear();
+  for (std::size_t d = 0; d < pool.size(); ++d)
+    s.free_memory.push_back(runtime_of(pool).properties(d).free_at_start);
   s.is_measured = given.has("--measure");
   if (s.is_measured) measure(pool, s.devices);
   try {
@@ -213,6 +215,7 @@ int main(int argc, char** argv) try {
     return 0;
   }
   (given.has("--json") ? print_json : print_text)(take_survey(given));
+  return 0;
 } catch (const std::exception& problem) {
   std::cerr << "yoke-info: " << problem.what() << '\n';
   return 1;

@@ -89,6 +89,7 @@ int main(int argc, char** argv) try {
     yoke::rebalance(pool, images);
   }
   std::cout << right << " of " << queries << " right\n" << pool.report();
+  return 0;
 } catch (const std::exception& problem) {
   std::cerr << "knn: " << problem.what() << '\n';
   return 1;

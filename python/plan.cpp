@@ -38,6 +38,10 @@ struct by_weights {
   }
 };
 
+struct by_memory : by_weights {
+  static constexpr bool weighs_bytes = true;
+};
+
 struct by_costs {
   nb::handle policy;
   [[nodiscard]] auto costs(device_span all, const yoke::workload& work) const {
@@ -63,6 +67,7 @@ struct by_split {
 yoke::any_policy policy_of(nb::handle policy) {
   if (nb::hasattr(policy, "split") && !nb::isinstance<nb::str>(policy)) return by_split{policy};
   if (nb::hasattr(policy, "costs")) return by_costs{policy};
+  if (nb::isinstance<yoke::memory_weighted>(policy)) return by_memory{{policy}};
   if (nb::hasattr(policy, "weights")) return by_weights{policy};
   throw yoke::invalid_argument(std::string(nb::repr(policy).c_str()) +
                                " is no policy. It needs a method weights, costs or split.");

@@ -20,13 +20,14 @@ set(basics pool/pool.cu container/containers.cu algorithm/elementwise.cu algorit
 set(ordered algorithm/scan.cu algorithm/sort.cu algorithm/large_shards.cu)
 set(ranges range/views.cu range/chunk_loop.cu algorithm/by_key.cu tasks/harder.cu)
 set(rows container/rows.cu container/rebalance.cu algorithm/stencil.cu pool/workloads.cu)
-set(portable ${basics} ${ordered} ${ranges} ${rows} algorithm/numbers.cu transfer/collectives.cu
-  pool/background.cu)
-set(differential differential/numbers.cu differential/records.cu)
+set(ordering pool/background.cu pool/order.cu container/following.cu transfer/stale_copies.cu)
+set(portable ${basics} ${ordered} ${ranges} ${rows} ${ordering} algorithm/numbers.cu
+  transfer/collectives.cu)
+set(differential differential/numbers.cu differential/records.cu differential/features.cu)
 # Tests that bring their own rigs.
 set(guest guest/streams.cu guest/memory.cu)
-set(machines device/devices.cu transfer/links.cu pool/adaptation.cu algorithm/kernels.cu
-  algorithm/sort_waves.cu)
+set(machines device/devices.cu transfer/links.cu transfer/ways.cu transfer/trials.cu
+  pool/adaptation.cu algorithm/kernels.cu algorithm/sort_waves.cu)
 
 function(add_source_tests prefix program)
   cmake_parse_arguments(arg "" "" "SOURCES;ENVIRONMENT" ${ARGN})
@@ -47,7 +48,7 @@ if(host IN_LIST YOKE_BACKENDS)
   check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx2\"); }" YOKE_HAS_AVX2)
   add_executable(flag_tests algorithm/flags.cpp)
   target_link_libraries(flag_tests PRIVATE yoke::host test_main -ffast-math)
-  target_compile_options(flag_tests PRIVATE -O2 -ffast-math $<$<BOOL:${YOKE_HAS_AVX2}>:-mavx2>)
+  target_compile_options(flag_tests PRIVATE -O2 -DNDEBUG -ffast-math $<$<BOOL:${YOKE_HAS_AVX2}>:-mavx2>)
   add_test(NAME flags COMMAND flag_tests)
 endif()
 
@@ -55,7 +56,7 @@ if(cuda IN_LIST YOKE_BACKENDS)
   add_subdirectory(vrig)
   set(on_rig "LD_PRELOAD=$<TARGET_FILE:vrig>")
   target_compile_definitions(test_support INTERFACE YOKE_TEST_VRIG="$<TARGET_FILE:vrig>")
-  yoke_unit(cuda_units basics cuda ${basics} pool/background.cu pool/calls.cu ${rows})
+  yoke_unit(cuda_units basics cuda ${basics} ${ordering} pool/calls.cu ${rows})
   yoke_unit(cuda_units ranges cuda ${ranges} range/cost.cu device/faults.cu ${guest})
   yoke_unit(cuda_units transfers cuda ${ordered} algorithm/numbers.cu transfer/collectives.cu ${machines})
   yoke_program(tests cuda UNITS ${cuda_units} LIBRARIES test_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)
@@ -77,6 +78,19 @@ if(cuda IN_LIST YOKE_BACKENDS)
   target_compile_definitions(differential_cuda PRIVATE $<$<TARGET_EXISTS:yoke::nccl>:YOKE_TEST_NCCL>)
   add_source_tests(rig.differential differential_cuda SOURCES ${differential}
     ENVIRONMENT ${on_clock} "VRIG=rtx4090 2xrtx3090 rtx3080:link=6 4xrtx3060 simulated")
+  # With the rig above, this takes each way of a reduction.
+  add_source_tests(rig.differential.staged differential_cuda SOURCES differential/features.cu
+    ENVIRONMENT ${on_clock} "VRIG=titanrtx t4:link=3 3xrtx2080ti p2p=none simulated")
+endif()
+
+if(TARGET vrig) # .ci/sanitize builds this, the threads of a pool of GPUs under ThreadSanitizer.
+  yoke_unit(thread_units threads cuda transfer/ways.cu pool/order.cu transfer/stale_copies.cu)
+  yoke_unit(thread_units engine cuda ${PROJECT_SOURCE_DIR}/include/yoke/implementation.hpp)
+  add_executable(threads EXCLUDE_FROM_ALL ${thread_units})
+  target_link_libraries(threads PRIVATE yoke::cuda test_main -fsanitize=thread)
+  target_compile_definitions(threads PRIVATE YOKE_SEPARATE_COMPILATION)
+  target_compile_options(threads PRIVATE -O0 -g1
+    "$<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-fsanitize=thread,-fsanitize=thread>")
 endif()
 
 if(mixed IN_LIST YOKE_BACKENDS AND TARGET vrig)

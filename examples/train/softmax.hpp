@@ -12,6 +12,7 @@
 
 #include <cmath>
 #include <span>
+#include <utility>
 
 class softmax {
 public:
@@ -36,7 +37,7 @@ public:
   /// momentum is about to carry the weights.
   template <class Team>
   void step(Team& team, const dataset& data, std::size_t first, std::size_t count, float rate) {
-    const yoke::partition used = team.run(batch_of(count, "training step"), [&](yoke::shard& s) {
+    team.run(batch_of(count, "training step"), [&](yoke::shard& s) {
       const piece p = upload(s, data, first);
       forward(s, p, ahead_.on(s).data(), score::loss, loss_.on(s).data());
       // A mean of the devices' means would be wrong.
@@ -44,13 +45,12 @@ public:
     });
     finish_step();
     std::swap(gradient_, arriving_);
-    summing_ = pool_.in_background([&] { all_reduce(team, arriving_, std::plus{}, used); });
+    summing_ = pool_.in_background([&] { all_reduce(team, arriving_, std::plus{}); });
     rate_ = rate;
   }
 
   /// Applies the gradient that is on its way, if there is one.
   void finish_step() {
-    pool_.join(summing_);
     if (rate_ > 0) pool_.each_device([&](yoke::shard& s) { update(s, rate_); });
     rate_ = 0;
   }
@@ -76,7 +76,8 @@ public:
 
   // nvcc allows device lambdas only in public members.
   void update(yoke::shard& s, float rate) {
-    const auto w = weights_.on(s), ahead = ahead_.on(s), v = velocity_.on(s), g = arriving_.on(s);
+    const auto w = weights_.on(s), ahead = ahead_.on(s), v = velocity_.on(s);
+    const auto g = std::as_const(arriving_).on(s); // This follows the sum that is on its way.
     s.for_each(w.size(), [=] __host__ __device__(std::size_t t) {
       v[t] = fmaf(0.9F, v[t], g[t]); // Explicitly fused, so that CPUs and GPUs keep the same bits.
       w[t] = fmaf(-rate, v[t], w[t]);

@@ -28,6 +28,7 @@
 #include <yoke/algorithm/transform_reduce.hpp>
 #include <yoke/algorithm/unique.hpp>
 #include <yoke/container/indices.hpp>
+#include <yoke/container/pinned_vector.hpp>
 #include <yoke/container/ragged_vector.hpp>
 #include <yoke/container/rebalance.hpp>
 #include <yoke/container/redistribute.hpp>

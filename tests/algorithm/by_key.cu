@@ -1,4 +1,4 @@
-#include "../support/pools.hpp"
+#include "strict.hpp"
 
 namespace test::by_key {
 
@@ -21,8 +21,8 @@ struct scans {
   scans(std::size_t n, dice& random) : keys(keys_in_runs(n, random)), values(affines(n, random)) {
     for (std::size_t i = 0; i < n; ++i) {
       const bool starts = i == 0 || keys[i] != keys[i - 1];
-      inclusive.push_back(starts ? values[i] : compose{}(inclusive.back(), values[i]));
-      exclusive.push_back(starts ? init : compose{}(exclusive.back(), values[i - 1]));
+      inclusive.push_back(starts ? values[i] : strict_compose{}(inclusive.back(), values[i]));
+      exclusive.push_back(starts ? init : strict_compose{}(exclusive.back(), values[i - 1]));
     }
   }
 };
@@ -33,10 +33,10 @@ TEST_CASE("scans by key start afresh at each run, wherever the borders fall") {
     const sharded_vector keys(pool, expected.keys, split);
     sharded_vector values(pool, expected.values, split);
     sharded_vector<affine> out(pool, split);
-    yoke::inclusive_scan_by_key(pool, keys, values, out, std::equal_to{}, compose{});
+    yoke::inclusive_scan_by_key(pool, keys, values, out, std::equal_to{}, strict_compose{});
     CHECK(out.to_host() == expected.inclusive);
     yoke::exclusive_scan_by_key(pool, keys, values, values, scans::init, std::equal_to{},
-                                compose{});
+                                strict_compose{});
     CHECK(values.to_host() == expected.exclusive);
   });
 }
@@ -47,10 +47,10 @@ TEST_CASE("scans by key stream host ranges larger than memory") {
     yoke::device_pool pool(options(devices, 64 * kib));
     const scans expected(20'001, random);
     std::vector<affine> out = expected.values;
-    yoke::inclusive_scan_by_key(pool, expected.keys, out, out, std::equal_to{}, compose{});
+    yoke::inclusive_scan_by_key(pool, expected.keys, out, out, std::equal_to{}, strict_compose{});
     CHECK(out == expected.inclusive);
     yoke::exclusive_scan_by_key(pool, expected.keys, expected.values, out, scans::init,
-                                std::equal_to{}, compose{});
+                                std::equal_to{}, strict_compose{});
     CHECK(out == expected.exclusive);
   }
 }
@@ -76,6 +76,27 @@ TEST_CASE("sort_by_key takes a host range and a zip of values") {
   CHECK(keys == std::vector{0, 1, 1, 2, 3});
   CHECK(a.to_host() == std::vector{0, 10, 11, 20, 30});
   CHECK(b == std::vector{0.0, 1.0, 1.5, 2.0, 3.0});
+}
+
+TEST_CASE("a sort that is cancelled at any step keeps every row whole") {
+  yoke::device_pool<yoke::equal_split> pool(options(2, 512 * kib));
+  const std::vector<int> v = dice(2).values(3000, 0, 1'000'000);
+  std::vector<int> sorted = v;
+  std::ranges::sort(sorted);
+  int step = 0;
+  for (bool was_cancelled = true; was_cancelled; ++step) {
+    std::vector<int> keys = v;
+    sharded_vector a(pool, v);
+    std::vector<double> b(v.begin(), v.end());
+    pool.on_progress([left = step](const yoke::progress&) mutable { return left-- > 0; });
+    was_cancelled =
+        has(message_of<yoke::cancelled>([&] { yoke::sort_by_key(pool, keys, zip(a, b)); }),
+            "cancelled");
+    CHECK(a.to_host() == keys);
+    CHECK(std::ranges::equal(b, keys));
+    CHECK(keys == (was_cancelled ? v : sorted));
+  }
+  CHECK(step > 1);
 }
 
 TEST_CASE("compactions stream, and give a vector for each member of a zip") {

@@ -79,11 +79,13 @@ TEST_CASE("host ranges ten times the budget are streamed") {
   }
 }
 
-TEST_CASE("ranges that do not line up are refused") {
+TEST_CASE("written ranges that do not line up are refused") {
   yoke::device_pool pool(options(2)), other(options(2));
   yoke::sharded_vector<int> x(pool, yoke::partition({3, 1})), y(pool, yoke::partition({2, 2})),
       z(pool, 5);
-  CHECK_ERROR(invalid_argument, "yoke::redistribute", yoke::transform(pool, x, y, twice{}));
+  yoke::chunk_loop both(pool, {"both"});
+  static_cast<void>(std::pair(both.writes(x), both.writes(y)));
+  CHECK_ERROR(invalid_argument, "yoke::redistribute", both.fixed_partition());
   CHECK_ERROR(invalid_argument, "ranges of 4 and 5", yoke::transform(pool, x, z, twice{}));
   CHECK_ERROR(invalid_argument, "ranges of 4 and 5", yoke::copy(pool, x, z));
   CHECK_ERROR(invalid_argument, "other than the one", yoke::transform(other, x, x, twice{}));

@@ -1,4 +1,5 @@
-// Built with -ffast-math, with -mavx2 where the CPU has it, and in the default header-only mode.
+// Built with -ffast-math and NDEBUG, with -mavx2 where the CPU has it, and in the default
+// header-only mode.
 #include "../support/pools.hpp"
 
 #include <bit>
@@ -82,6 +83,21 @@ TEST_CASE("long doubles sort with NaN at the end") {
   yoke::sharded_vector x(pool, std::vector<long double>{5, from_text<double>("nan"), 1, 4, 3, 2});
   yoke::sort(pool, x);
   CHECK(std::ranges::equal(x.to_host() | std::views::take(5), std::array{1, 2, 3, 4, 5}));
+}
+
+TEST_CASE("a read past the width gives the farthest element that is allowed, on any split") {
+  yoke::device_pool pool(options(2));
+  for (const counts& cut : {counts{5, 0}, counts{2, 3}}) {
+    const yoke::sharded_vector x(pool, std::vector{1, 2, 3, 4, 5}, yoke::partition(cut));
+    yoke::sharded_vector<int> y(pool, x.partition());
+    yoke::stencil(pool, x, y, 1, yoke::edges::periodic,
+                  [](yoke::neighbours<int> v) { return v[1000]; });
+    CHECK(y.to_host() == std::vector{2, 3, 4, 5, 1});
+    const yoke::halos around(pool, x, 1, yoke::edges::periodic);
+    std::array<int, 2> seen{};
+    pool.each_device([&](yoke::shard& s) { seen[s.device()] = around.on(s)[-1000]; });
+    CHECK(seen[0] == 5);
+  }
 }
 
 } // namespace test::flags

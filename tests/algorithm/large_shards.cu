@@ -1,5 +1,5 @@
 // Shards long enough that a CPU's threads share them, and that a search has several chunks.
-#include "../support/pools.hpp"
+#include "strict.hpp"
 
 #include <cmath>
 
@@ -19,8 +19,8 @@ TEST_CASE("threads share scans, selections and runs of keys") {
   const yoke::partition cut({13'001, 5'003});
   std::vector<affine> steps = affines(cut.total(), random);
   yoke::sharded_vector composed(pool, steps, cut);
-  yoke::inclusive_scan(pool, composed, composed, compose{});
-  std::inclusive_scan(steps.begin(), steps.end(), steps.begin(), compose{});
+  yoke::inclusive_scan(pool, composed, composed, strict_compose{});
+  std::inclusive_scan(steps.begin(), steps.end(), steps.begin(), strict_compose{});
   CHECK(composed.to_host() == steps);
 
   for (const std::size_t mean_run : counts{1, 5, 7000}) {

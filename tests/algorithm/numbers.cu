@@ -6,7 +6,10 @@
 #include <cuda_fp16.h>
 #endif
 
+#include <climits>
 #include <cmath>
+#include <cstring>
+#include <set>
 
 namespace test::numbers {
 
@@ -59,19 +62,158 @@ TEST_CASE("minima and maxima ignore NaN, whatever the split") {
   CHECK(listed(g.to_host(1)) == "5 1 3 nan");
 }
 
-TEST_CASE("a sort under a comparator that NaN breaks makes no false promise") {
-  dice random(8);
-  yoke::device_pool pool(options(3));
-  std::string message; // The sort notices only if the shards' ranks contradict each other.
-  for (int attempt = 0; attempt < 20 && !has(message, "yoke:"); ++attempt) {
-    std::vector<float> v = random.values<float>(6000, -5000, 5000);
-    for (float& key : v)
-      if (random.below(50) == 0) key = NAN;
-    yoke::sharded_vector x(pool, v, yoke::partition({2000, 2000, 2000}));
-    message = message_of<yoke::invalid_argument>([&] { yoke::sort(pool, x, plain_less{}); });
-  }
-  CHECK_HAS(message, "may have lost or repeated elements");
+/// A tenth of them are NaN.
+std::vector<float> floats_with_nan(std::size_t n, dice& random) {
+  std::vector<float> v = random.values<float>(n, -500, 500);
+  for (float& key : v)
+    if (random.below(10) == 0) key = NAN;
+  return v;
 }
+
+bool nan_last(float a, float b) { return !std::isnan(a) && (std::isnan(b) || a < b); }
+
+/// It is `a < b`, or else a strict weak order in which NaN counts as 0.
+struct float_less {
+  bool takes_nan_as_zero;
+  __host__ __device__ bool operator()(float a, float b) const {
+    return takes_nan_as_zero ? (a != a ? 0 : a) < (b != b ? 0 : b) : a < b;
+  }
+};
+
+TEST_CASE("NaN goes last under a < b, and stays where a strict weak order puts it") {
+  dice random(8);
+  for (const std::size_t devices : counts{1, 3}) {
+    yoke::device_pool pool(options(devices));
+    const std::vector<float> v = floats_with_nan(6000, random);
+    std::vector<float> expected = v;
+    yoke::sharded_vector x(pool, v);
+    yoke::sort(pool, x, float_less{true});
+    std::ranges::stable_sort(expected, float_less{true});
+    CHECK(listed(x.to_host()) == listed(expected));
+    x.assign(v);
+    yoke::sort(pool, x, float_less{false});
+    std::ranges::stable_sort(expected, nan_last);
+    CHECK(listed(x.to_host()) == listed(expected));
+  }
+}
+
+TEST_CASE("each member of a zip is ordered as it would be alone") {
+  dice random(9);
+  yoke::device_pool pool(options(3));
+  std::vector<float> v = floats_with_nan(6000, random);
+  v.front() = v.back() = NAN;
+  std::vector<int> expected(v.size());
+  std::iota(expected.begin(), expected.end(), 0);
+  yoke::sharded_vector keys(pool, v);
+  yoke::sharded_vector ids(pool, expected);
+  const auto pairs = yoke::views::zip(keys, ids);
+  std::ranges::stable_sort(expected, nan_last, [&](int i) { return v[std::size_t(i)]; });
+  const auto numbers = std::ranges::count_if(v, [](float key) { return !std::isnan(key); });
+  CHECK(yoke::min_element(pool, pairs) == expected.front());
+  CHECK(yoke::max_element(pool, pairs) == expected[std::size_t(numbers) - 1]);
+  const cuda::std::tuple<float, int> none(NAN, -1);
+  CHECK(cuda::std::get<1>(yoke::reduce(pool, pairs, none, cuda::minimum<>{})) == expected.front());
+  yoke::sort(pool, pairs);
+  CHECK(ids.to_host() == expected);
+}
+
+/// It has padding, which a sort need not keep and must not take for a loss.
+struct reading {
+  float value;
+  std::uint16_t id;
+};
+
+struct by_value {
+  bool then_by_id;
+  __host__ __device__ bool operator()(reading a, reading b) const {
+    return a.value < b.value || (then_by_id && !(b.value < a.value) && a.id < b.id);
+  }
+};
+
+TEST_CASE("a sort under a comparator that NaN breaks loses nothing, or says that it has") {
+  dice random(10);
+  const auto sort = [](const counts& cut, const std::vector<float>& values, by_value less) {
+    yoke::device_pool pool(options(cut.size()));
+    std::vector<reading> v(values.size());
+    std::memset(v.data(), 0x5A, v.size() * sizeof(reading));
+    for (std::size_t i = 0; i < v.size(); ++i) {
+      v[i].value = values[i];
+      v[i].id = static_cast<std::uint16_t>(i);
+    }
+    yoke::sharded_vector x(pool, v, yoke::partition(cut));
+    std::string message = message_of<yoke::invalid_argument>([&] { yoke::sort(pool, x, less); });
+    std::set<int> ids;
+    for (const reading& r : x.to_host())
+      ids.insert(r.id);
+    CHECK(has(message, "has lost") == (ids.size() < v.size()));
+    return message;
+  };
+  const counts cut{9000, 1, 6000};
+  CHECK_HAS(sort(cut, random.values<float>(15'001), {false}), "nothing was thrown");
+  CHECK_HAS(sort(cut, floats_with_nan(15'001, random), {false}), "Nothing has changed");
+  // A GPU gets one tile, since CUB may fault in merging several.
+  const counts fewer = yoke::detail::has_gpu ? counts{1000} : cut;
+  std::vector<float> values = floats_with_nan(sum_of(fewer), random);
+  values[0] = -1000; // The search for a tie starts from this key, which is less than any other.
+  const std::string message = sort(fewer, values, {true});
+  CHECK(has(message, "has lost") == yoke::detail::has_gpu);
+}
+
+TEST_CASE("products and scans are as wide as their results") {
+  yoke::device_pool pool(options(2));
+  const std::vector ints(3, 50'000), large(3, INT_MAX);
+  const std::vector floats(3, 3e19F);
+  CHECK(yoke::inner_product(pool, ints, ints, 0LL) == 7'500'000'000);
+  CHECK(yoke::inner_product(pool, floats, floats, 0.0) == doctest::Approx(2.7e39));
+  CHECK(yoke::transform_reduce(pool, yoke::views::zip(ints, ints), std::multiplies{}, 0LL,
+                               std::plus{}) == 7'500'000'000);
+  std::vector<long> sums(3);
+  yoke::inclusive_scan(pool, std::vector<char>(3, 100), sums);
+  CHECK(sums.back() == 300);
+#if !YOKE_HAS_GPU
+  yoke::exclusive_scan(pool, large, sums, 0);
+  CHECK(sums.back() == 2L * INT_MAX);
+  yoke::inclusive_scan_by_key(pool, ints, large, sums);
+  CHECK(sums.back() == 3L * INT_MAX);
+  std::vector halves(3, 0.5F);
+  yoke::exclusive_scan(pool, halves, halves, 0);
+  CHECK(halves.back() == 1);
+#endif
+}
+
+#if !YOKE_HAS_GPU
+TEST_CASE("long float sums on a CPU are as near as a GPU's") {
+  constexpr std::size_t n = 1'000'000;
+  const auto is_near = [](float sum, std::size_t terms) {
+    return std::abs(sum / (0.1 * static_cast<double>(terms)) - 1) < 5e-5;
+  };
+  const std::vector tenths(n, 0.1F);
+  const std::vector keys(n, 7);
+  std::vector<float> out(n);
+  const auto all_are_near = [&](std::size_t first_terms) {
+    std::size_t i = 1;
+    while (i < n && is_near(out[i], i + first_terms))
+      ++i;
+    return i == n;
+  };
+  const auto check = [&](yoke::pool_base& pool, auto add) {
+    CHECK(is_near(yoke::reduce(pool, tenths, 0.0F, add), n));
+    yoke::inclusive_scan(pool, tenths, out, add);
+    CHECK(all_are_near(1));
+    yoke::exclusive_scan_by_key(pool, keys, tenths, out, 0.0F, std::equal_to{}, add);
+    CHECK(all_are_near(0));
+    CHECK(is_near(
+        yoke::reduce_by_key(pool, keys, tenths, std::equal_to{}, add).second.to_host().at(0), n));
+    yoke::reduce_rows(pool, yoke::sharded_matrix(pool, tenths, n), std::span(out).first(1), 0, add);
+    CHECK(is_near(out[0], n));
+  };
+  for (const char* devices : {"cpu:1", "cpu:2,cpu:1"}) {
+    yoke::device_pool pool({.devices = devices});
+    check(pool, std::plus{});
+    check(pool, [](float a, float b) { return a + b; });
+  }
+}
+#endif
 
 TEST_CASE("each NaN key is a run of its own") {
   on_every_split<float>({NAN, NAN, 1, 1, NAN}, [](yoke::pool_base& pool, auto& keys) {
@@ -107,6 +249,17 @@ TEST_CASE("a sample on an edge is in the upper bin") {
   const std::vector<float> far{-3e38F, 3e38F, INFINITY, 0};
   CHECK(yoke::histogram_even(pool, far, 3, -1e300, 1e300) == bins{0, 3, 0});
   CHECK(yoke::histogram_even(pool, far, 9000, -9e38, 0).at(5999) == 1);
+}
+
+TEST_CASE("integers with few values fall in the same bins as any others") {
+  yoke::device_pool pool(options(2));
+  std::vector<int> v(400);
+  std::iota(v.begin(), v.end(), -100);
+  v.insert(v.end(), {INT_MIN, INT_MAX});
+  CHECK(yoke::histogram_even(pool, v, 256, -3, 253) == bins(256, 1));
+  CHECK(yoke::histogram_even(pool, v, 128, -3.0F, 253.0F) == bins(128, 2));
+  CHECK(yoke::histogram_even(pool, v, 3, -0.5F, 1.0F) == bins{0, 1, 0});
+  CHECK(yoke::histogram_even(pool, v, 2, INT_MAX - 1L, INT_MAX + 3L) == bins{1, 0});
 }
 
 TEST_CASE("a histogram's bounds may differ in sign and width") {

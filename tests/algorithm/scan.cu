@@ -1,21 +1,21 @@
-#include "../support/pools.hpp"
+#include "strict.hpp"
 
 namespace test::scan {
 
 void check_scans(yoke::pool_base& pool, const std::vector<affine>& f, const yoke::partition* cut) {
   std::vector<affine> inclusive(f.size()), exclusive(f.size()), result = f;
-  std::inclusive_scan(f.begin(), f.end(), inclusive.begin(), compose{});
-  std::exclusive_scan(f.begin(), f.end(), exclusive.begin(), affine{3, 4}, compose{});
+  std::inclusive_scan(f.begin(), f.end(), inclusive.begin(), strict_compose{});
+  std::exclusive_scan(f.begin(), f.end(), exclusive.begin(), affine{3, 4}, strict_compose{});
   if (cut != nullptr) {
     yoke::sharded_vector<affine> x(pool, f, *cut), y(pool, *cut);
-    yoke::inclusive_scan(pool, x, y, compose{});
+    yoke::inclusive_scan(pool, x, y, strict_compose{});
     CHECK(y.to_host() == inclusive);
-    yoke::exclusive_scan(pool, x, x, affine{3, 4}, compose{});
+    yoke::exclusive_scan(pool, x, x, affine{3, 4}, strict_compose{});
     CHECK(x.to_host() == exclusive);
   } else {
-    yoke::inclusive_scan(pool, result, result, compose{});
+    yoke::inclusive_scan(pool, result, result, strict_compose{});
     CHECK(result == inclusive);
-    yoke::exclusive_scan(pool, f, result, affine{3, 4}, compose{});
+    yoke::exclusive_scan(pool, f, result, affine{3, 4}, strict_compose{});
     CHECK(result == exclusive);
   }
 }
@@ -70,7 +70,7 @@ TEST_CASE("compactions keep order across borders") {
       std::ranges::copy_if(keys, std::back_inserter(odd), is_odd{});
       for (std::size_t i = 0; i < keys.size(); ++i) {
         if (i > 0 && same_ten{}(keys[i - 1], keys[i])) {
-          run_values.back() = compose{}(run_values.back(), values[i]);
+          run_values.back() = strict_compose{}(run_values.back(), values[i]);
         } else {
           run_keys.push_back(keys[i]);
           run_values.push_back(values[i]);
@@ -78,7 +78,7 @@ TEST_CASE("compactions keep order across borders") {
       }
       CHECK(yoke::copy_if(pool, x, is_odd{}).to_host() == odd);
       CHECK(yoke::unique(pool, x, same_ten{}).to_host() == run_keys);
-      const auto [k, v] = yoke::reduce_by_key(pool, x, values, same_ten{}, compose{});
+      const auto [k, v] = yoke::reduce_by_key(pool, x, values, same_ten{}, strict_compose{});
       CHECK(k.to_host() == run_keys);
       CHECK(v.to_host() == run_values);
       CHECK(k.partition() == v.partition());

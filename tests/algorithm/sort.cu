@@ -1,12 +1,17 @@
-#include "../support/pools.hpp"
+#include "strict.hpp"
 
+#include <atomic>
 #include <bit>
 #include <cmath>
+#include <stdexcept>
 
 namespace test::sorting {
 
 struct by_tens {
-  __host__ __device__ bool operator()(int a, int b) const { return a / 10 < b / 10; }
+  __host__ __device__ bool operator()(int a, int b) const {
+    require_input(a >= -500 && a <= 40'000 && b >= -500 && b <= 40'000);
+    return a / 10 < b / 10;
+  }
 };
 
 TEST_CASE("sorts match the standard library and keep the partition") {
@@ -50,6 +55,35 @@ TEST_CASE("a sort that does not fit changes nothing") {
   CHECK_ERROR(capacity_error, "sort needs", yoke::sort(pool, x, by_tens{}));
   CHECK(x.to_host() == v);
 }
+
+#if !YOKE_HAS_GPU
+TEST_CASE("a comparator that throws loses no element and parts no pair") {
+  const std::vector<int> v = dice(5).values(20'000, 0, 1'000'000);
+  std::vector<int> ids(v.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  std::atomic<long> calls_left;
+  const auto less = [&](int a, int b) {
+    if (--calls_left == 0) throw std::runtime_error("enough");
+    return a < b;
+  };
+  for (const char* devices : {"cpu:3", "cpu:2,cpu:1,cpu:1"}) {
+    yoke::device_pool<yoke::equal_split> pool({.devices = devices});
+    int throws = 0;
+    for (long calls = 1; calls_left <= 0 || calls == 1; calls += 9973) {
+      calls_left = calls;
+      std::vector<int> keys = v;
+      yoke::sharded_vector values(pool, ids);
+      throws += message_of<std::runtime_error>(
+                    [&] { yoke::sort_by_key(pool, keys, values, less); }) == "enough";
+      std::vector<int> found = values.to_host();
+      CHECK(std::ranges::equal(keys, found, {}, {}, [&](int i) { return v[std::size_t(i)]; }));
+      std::ranges::sort(found);
+      CHECK(found == ids);
+    }
+    CHECK(throws > 20);
+  }
+}
+#endif
 
 TEST_CASE("a sort moves each element at most once") {
   yoke::device_pool pool(options(4));

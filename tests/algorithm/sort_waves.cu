@@ -2,6 +2,8 @@
 #include "../support/pools.hpp"
 #include "../support/rig.hpp"
 
+#include <atomic>
+#include <climits>
 #include <sstream>
 
 namespace test::sort_waves {
@@ -64,6 +66,47 @@ TEST_CASE("a sort in waves is stable") {
       check_stable_sort(pool, cut, v, std::less{});
     }
   }
+}
+
+/// Refuses every allocation after so many.
+struct tiring_resource {
+  std::atomic<int> left{INT_MAX};
+
+  void* allocate(cudaStream_t stream, std::size_t bytes, std::size_t /*alignment*/) {
+    void* block = nullptr;
+    return left-- > 0 && cudaMallocAsync(&block, bytes, stream) == cudaSuccess ? block : nullptr;
+  }
+  static void deallocate(cudaStream_t stream, void* block, std::size_t, std::size_t) {
+    cudaFreeAsync(block, stream);
+  }
+};
+
+TEST_CASE("a sort that is refused memory at any step keeps its pairs together") {
+  if (!on_rig("3xt4") && !on_rig("3xt4:link=0.05 simulated")) return;
+  const std::vector<int> v = dice(4).values(15'000, 0, 1'000'000);
+  std::vector<int> ids(v.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  std::array<tiring_resource, 3> resources;
+  yoke::pool_options given = options(3);
+  given.memory_resource = [&](const yoke::device_info& gpu) -> yoke::memory_resource {
+    return &resources.at(static_cast<std::size_t>(gpu.ordinal));
+  };
+  int step = 0;
+  for (bool was_refused = true; was_refused; ++step) {
+    CAPTURE(step);
+    yoke::device_pool<yoke::equal_split> pool(given);
+    std::vector<int> keys = v;
+    yoke::sharded_vector values(pool, ids);
+    resources[1].left = step;
+    was_refused = has(
+        message_of<yoke::capacity_error>([&] { yoke::sort_by_key(pool, keys, values); }), "yoke:");
+    resources[1].left = INT_MAX;
+    std::vector<int> found = values.to_host();
+    CHECK(std::ranges::equal(keys, found, {}, {}, [&](int i) { return v[std::size_t(i)]; }));
+    std::ranges::sort(found);
+    CHECK(found == ids);
+  }
+  CHECK(step > 3);
 }
 
 TEST_CASE("a sort with no room for a wave exchanges everything first") {

@@ -20,11 +20,21 @@ list(JOIN native " " native)
 add_executable(probe probe.cu)
 target_link_libraries(probe PRIVATE yoke_warnings CUDA::cudart)
 target_compile_definitions(probe PRIVATE "YOKE_NATIVE_ARCHITECTURES=\"${native}\"")
+add_executable(survey survey.cu)
+find_package(Threads REQUIRED)
+# It includes none of yoke, but yoke::plan knows how to ask each CMake for C++20.
+target_link_libraries(survey PRIVATE yoke::plan yoke_warnings CUDA::cudart Threads::Threads)
 
 # Each program has its target's name in the bundle.
-set(programs probe info_cuda train_cuda tests_cuda tests_mixed hardware_mixed figures_mixed)
+set(programs probe survey info_cuda train_cuda tests_cuda tests_mixed hardware_mixed figures_mixed)
 if(TARGET cluster_cuda)
   list(APPEND programs cluster_cuda)
+endif()
+# These benchmarks take minutes to compile, so only the `hardware` preset has them.
+if(CMAKE_BUILD_TYPE STREQUAL Hardware AND TARGET yoke::nccl)
+  yoke_program(timings cuda SOURCES ../../bench/split.cu ../../bench/collectives.cu ../../bench/steps.cu
+    LIBRARIES benchmark::benchmark_main yoke::nccl)
+  list(APPEND programs timings_cuda)
 endif()
 add_custom_target(bundle_programs)
 add_dependencies(bundle_programs ${programs})

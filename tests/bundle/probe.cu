@@ -1,9 +1,10 @@
 // Says which of a program's device code the driver runs, in the current environment. It is built
 // for the same architectures as the bundle's other programs.
 //
-// Usage: probe [native|ptx]
+// Usage: probe [native|ptx|count|race]
 // It prints one line. If there is no GPU, or some card would not run the kind of code that is
-// asked for, that line is the reason and the exit status is 77.
+// asked for, that line is the reason and the exit status is 77. `count` prints the number of GPUs.
+// `race` also runs a kernel with a race, which compute-sanitizer must find.
 #include "../vrig/vrig.h"
 
 #include <cuda_runtime.h>
@@ -12,6 +13,17 @@
 #include <iostream>
 #include <set>
 #include <string>
+
+// The sanitizer's parts choose kernels by this namespace.
+namespace yoke {
+
+__global__ void race_on_purpose() {
+  __shared__ volatile unsigned last;
+  last = threadIdx.x;
+  if (last == blockDim.x) __trap();
+}
+
+} // namespace yoke
 
 namespace {
 
@@ -46,6 +58,15 @@ int main(int argc, char** argv) {
   int gpus = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&gpus); status != cudaSuccess || gpus == 0)
     refuse(std::string("there is no usable GPU: ") + cudaGetErrorString(status));
+  if (wanted == "count") {
+    std::cout << gpus << '\n';
+    return 0;
+  }
+  if (wanted == "race") {
+    yoke::race_on_purpose<<<1, 128>>>();
+    if (const cudaError_t status = cudaDeviceSynchronize(); status != cudaSuccess)
+      refuse(std::string("the kernel with a race did not run: ") + cudaGetErrorString(status));
+  }
   if (vrig_set != nullptr && wanted == "native") refuse("the virtual rig runs only PTX");
 
   std::set<std::string> kinds;

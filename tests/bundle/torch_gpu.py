@@ -30,14 +30,14 @@ def check_timing(device: torch.device) -> str:
     start = time.perf_counter()
     clock = StepClock(0, device)
     work(150)
-    clock.last_gradient = Mark(device)
+    clock.mark_gradient()
     work(50)
     clock.end = Mark(device)
     assert not clock.is_reached(), "the clock waited for the GPU"
     torch.cuda.synchronize(device)
     elapsed = time.perf_counter() - start
     assert clock.is_reached(), "the clock's events were not reached"
-    busy, waiting = clock.seconds()
+    busy, _, waiting = clock.seconds()
     assert 0.9 < (busy + waiting) / elapsed < 1.01, f"{busy} + {waiting} s, of {elapsed} s"
     assert 2.4 < busy / waiting < 3.6, f"{busy} s should be three times {waiting} s"
     return f"{1e3 * busy:.0f} ms and {1e3 * waiting:.0f} ms, of {1e3 * elapsed:.0f} ms"
@@ -55,6 +55,16 @@ def check_probe(device: torch.device) -> str:
     assert found == 18, f"18 samples fit beside the margin, and not {found}"
     assert torch.cuda.memory_allocated(device) == held, "the probe kept memory"
     step(found + 2)
+
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Dropout()).to(device)
+    before = [value.clone() for value in model.state_dict().values()]
+    random_state = torch.cuda.get_rng_state(device)
+    largest_batch(
+        lambda n: model(torch.rand(n, 4, device=device)).sum().backward(), 8, device=device
+    )
+    assert all(map(torch.equal, before, model.state_dict().values())), "the probe changed the model"
+    assert all(p.grad is None for p in model.parameters()), "the probe left gradients"
+    assert torch.equal(random_state, torch.cuda.get_rng_state(device)), "the probe drew numbers"
     return f"{found} samples of {sample >> 20} MiB"
 
 
@@ -63,4 +73,5 @@ if __name__ == "__main__":
         print("torch sees no GPU")
         sys.exit(77)
     check = {"timing": check_timing, "probe": check_probe}[sys.argv[1]]
-    print("; ".join(check(torch.device("cuda", i)) for i in range(torch.cuda.device_count())))
+    results = [check(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    print("result:", "; ".join(results))

@@ -124,6 +124,24 @@ TEST_CASE_FIXTURE(site<>, "collectives keep the order of the devices") {
   }
 }
 
+struct write_count {
+  int* to;
+  int count;
+  __host__ __device__ void operator()(std::size_t i) const { to[i] = count; }
+};
+
+TEST_CASE_FIXTURE(site<yoke::equal_split>, "a rank that had no items adds no stale sum") {
+  yoke::replicated<int> g(pool, 2);
+  for (const int items : {100, 1, 2, 100, 1}) {
+    cluster.run({static_cast<std::size_t>(items)}, [&](yoke::shard& s) {
+      s.for_each(2, write_count{g.on(s).data(), static_cast<int>(s.size())});
+    });
+    yoke::all_reduce(cluster, g, std::plus{});
+    CHECK(g.to_host() == std::vector(2, items));
+    cluster.each_device([&](yoke::shard& s) { CHECK(g.on(s).size() == 2); });
+  }
+}
+
 TEST_CASE_FIXTURE(site<>, "a buffer leaves each machine once") {
   yoke::replicated<int> g(pool, 1000);
   yoke::all_reduce(cluster, g, std::plus{});

@@ -109,7 +109,6 @@ TEST_CASE("rebalance moves whole rows together, and only when it pays") {
   const auto step = [&] {
     pool.run(sums.partition(), [&](yoke::shard& s) { add_row_sums(s, matrix, sums); });
   };
-  CHECK_FALSE(yoke::rebalance(pool, sums, matrix));
   step();
   CHECK(yoke::rebalance(pool, sums, matrix));
   CHECK(matrix.partition().counts() == counts{150, 50});
@@ -127,7 +126,6 @@ TEST_CASE("rebalance serves only the work that ran on the vectors' own layout") 
   yoke::sharded_vector<int> x(pool, yoke::partition({500, 500})),
       unrelated(pool, yoke::partition({501, 501}));
   run_over(unrelated.partition());
-  CHECK_FALSE(yoke::rebalance(pool, x));
   run_over(x.partition());
   CHECK(yoke::rebalance(pool, x));
   CHECK(x.partition().counts() == counts{750, 250});
@@ -140,7 +138,6 @@ TEST_CASE("rebalance serves only the work that ran on the vectors' own layout") 
   for (const yoke::partition& elements : {rows * 7, yoke::partition({42, 42})}) {
     pool.policy().values[1].per_item = 3;
     yoke::sharded_vector<int> matrix(pool, elements);
-    CHECK_FALSE(yoke::rebalance(pool, matrix)); // A history ends with its last vector.
     run_over(rows);
     CHECK(yoke::rebalance(pool, matrix));
     CHECK(matrix.partition().counts() == counts{63, 21});
@@ -149,9 +146,9 @@ TEST_CASE("rebalance serves only the work that ran on the vectors' own layout") 
 
 TEST_CASE("a pool follows the costs of a policy that is chosen at run time") {
   yoke::device_pool<yoke::any_policy> pool(options(2), known_speeds{{{0, 1}, {0, 3}}});
-  yoke::sharded_vector<int> x(pool, yoke::partition({50, 50}));
-  CHECK_FALSE(yoke::rebalance(pool, x)); // With weights it would move before any work.
-  pool.run(x.partition(), [](yoke::shard&) {});
+  yoke::sharded_vector<int> x(pool, yoke::partition({752, 248}));
+  CHECK_FALSE(yoke::rebalance(pool, x)); // With weights it would move for the smallest gain.
+  pool.policy() = known_speeds{{{0, 1}, {0, 1}}};
   CHECK(yoke::rebalance(pool, x));
 }
 

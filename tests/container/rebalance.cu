@@ -1,6 +1,8 @@
 // Which work a rebalance serves, and where new vectors go.
 #include "../support/pools.hpp"
 
+#include <malloc.h>
+
 namespace test::rebalancing {
 
 /// Device 0 is three times as fast as device 1 at all work but "other".
@@ -21,12 +23,96 @@ TEST_CASE("work on a vector of another length does not count") {
   CHECK(x.partition().counts() == counts{750, 250});
 }
 
-TEST_CASE("only the vector that work has used moves") {
+TEST_CASE("a vector with no history takes the policy's split, whatever ran beside it") {
   yoke::device_pool<three_to_one> pool(options(2));
-  yoke::sharded_vector<int> x(pool, yoke::partition({500, 500})), y(pool, 1000);
-  CHECK(yoke::reduce(pool, y) == 0);
+  yoke::sharded_vector<int> x(pool, yoke::partition({500, 500})), y(pool, 1000),
+      close(pool, yoke::partition({752, 248}));
+  pool.run(y.partition(), "other", [&](yoke::shard& s) { static_cast<void>(y.on(s)); });
+  CHECK(yoke::rebalance(pool, x));
+  CHECK(x.partition().counts() == counts{750, 250});
   CHECK_FALSE(yoke::rebalance(pool, x));
-  CHECK(yoke::rebalance(pool, y));
+  CHECK_FALSE(yoke::rebalance(pool, close));
+}
+
+TEST_CASE("a vector that replaces another is rebalanced for that one's work") {
+  yoke::device_pool<three_to_one> pool(options(2));
+  yoke::sharded_vector<int> x(pool, 1000);
+  pool.run(x.partition(), "other", [&](yoke::shard& s) { static_cast<void>(x.on(s)); });
+  x = yoke::sharded_vector<int>(pool, 1000);
+  CHECK(yoke::rebalance(pool, x));
+  CHECK(x.partition().counts() == counts{1000, 0});
+}
+
+TEST_CASE("a history ends with the last vector of its partition") {
+  yoke::device_pool<three_to_one> pool(options(2));
+  const yoke::partition rows({6, 6});
+  for (const bool runs : {true, false}) {
+    yoke::sharded_vector<int> matrix(pool, rows * 7);
+    if (runs) pool.run(rows, "other", [](yoke::shard&) {});
+    CHECK(yoke::rebalance(pool, matrix));
+    CHECK(matrix.partition().counts() == (runs ? counts{84, 0} : counts{63, 21}));
+  }
+}
+
+TEST_CASE("a filter's result that lies on one device is spread") {
+  yoke::device_pool pool(options(3));
+  std::vector<int> values(9000);
+  std::fill_n(values.begin(), 3000, 1);
+  const yoke::sharded_vector x(pool, values, yoke::partition({3000, 3000, 3000}));
+  auto kept = yoke::copy_if(pool, x, is_odd{});
+  CHECK(kept.partition().counts() == counts{3000, 0, 0});
+  CHECK(yoke::rebalance(pool, kept));
+  CHECK(kept.partition() == pool.plan({3000}));
+  CHECK(kept.to_host() == std::vector(3000, 1));
+}
+
+TEST_CASE("empty rows cost something, unless the user's own costs say otherwise") {
+  yoke::device_pool<three_to_one> pool(options(2));
+  std::vector<int> offsets(3971);
+  while (offsets.size() <= 4000)
+    offsets.push_back(offsets.back() + 1);
+  const std::vector<int> values(30);
+  const auto is_spread = [](const auto& rows) { return rows.partition().counts()[1] / 10 == 97; };
+  CHECK(is_spread(yoke::ragged_vector(pool, values, offsets)));
+  for (const bool has_history : {false, true}) {
+    yoke::ragged_vector a(pool, values, offsets, yoke::partition({3993, 7}));
+    if (has_history) pool.run(a.partition(), [&](yoke::shard& s) { static_cast<void>(a.on(s)); });
+    CHECK(yoke::rebalance(pool, a));
+    CHECK(is_spread(a));
+    CHECK(a.offsets().between(0, 4000) == 30);
+    CHECK(pool.plan({.items = 4000, .cost_prefix = a.offsets()}).counts() == counts{3993, 7});
+  }
+}
+
+TEST_CASE("the history keeps no dead vector's offsets, and only a few given costs") {
+  const auto heap_bytes = [] {
+    const auto heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+  };
+  yoke::device_pool<three_to_one> pool(options(2));
+  const std::size_t rows = 20'000, each = rows * sizeof(double);
+  yoke::sharded_vector<int> x(pool, yoke::partition({rows / 2, rows / 2}));
+  const auto step = [&](int number) {
+    const yoke::ragged_vector a(pool, std::vector<int>(), std::vector<int>(rows + 1));
+    pool.run(a.partition(), std::to_string(number),
+             [&](yoke::shard& s) { static_cast<void>(a.on(s)); });
+    pool.wait();
+  };
+  step(0);
+  const std::size_t before = heap_bytes();
+  for (int number = 1; number <= 20; ++number)
+    step(number);
+  CHECK(heap_bytes() < before + 4 * each);
+
+  for (int number = 0; number < 20; ++number) {
+    std::vector<int> totals(rows + 1, 4000); // Only the first 4000 rows cost anything.
+    std::iota(totals.begin(), totals.begin() + 4000, 0);
+    yoke::detail::runtime_of(pool).layouts.add_call({"given " + std::to_string(number)},
+                                                    x.partition(), totals);
+  }
+  CHECK(heap_bytes() < before + 8 * each);
+  CHECK(yoke::rebalance(pool, x));
+  CHECK(x.partition().counts()[0] == 3000);
 }
 
 TEST_CASE("rows are rebalanced by their lengths, with the vectors beside them") {

@@ -109,7 +109,7 @@ TEST_CASE("a body sees its rows, and any body a device's whole shard") {
 
 TEST_CASE("a ragged vector weighs a row by its length, and vectors line up with it") {
   yoke::device_pool<yoke::equal_split> pool(options(2));
-  const yoke::ragged_vector a(pool, std::vector(12, 1), std::vector{0, 6, 8, 9, 10, 11, 12});
+  const yoke::ragged_vector a(pool, std::vector(14, 1), std::vector{0, 9, 10, 11, 12, 13, 14});
   CHECK(a.partition().counts() == counts{1, 5});
   CHECK(yoke::sharded_vector<float>(pool, 6).partition() == a.partition());
 }

@@ -173,6 +173,24 @@ TEST_CASE("the pool sees what CUDA sees") {
     CHECK_HAS(printed(yoke::device_pool().report()), "CUDA_VISIBLE_DEVICE is set");
 }
 
+TEST_CASE("what CUDA_VISIBLE_DEVICES did is named") {
+  if (on_rig("4xt4", "CUDA_VISIBLE_DEVICES=2,3 YOKE_DEVICES=2,3")) {
+    CHECK_ERROR(invalid_argument,
+                "0 to 1. CUDA_VISIBLE_DEVICES is \"2,3\", so CUDA shows 2 GPUs and numbers from 0",
+                yoke::device_pool());
+    CHECK(yoke::device_pool(named("0,1")).size() == 2);
+  }
+  for (const char* typo : {"CUDA_VISIBLE_DEVICES=0,7,1", "CUDA_VISIBLE_DEVICES=0,GPU-ff,1"}) {
+    if (!on_rig("4xt4", typo)) continue;
+    CHECK_ERROR(no_device_error, "shows 1 GPU: it stops reading the list at", yoke::device_pool());
+    CHECK_ERROR(invalid_argument, "stops reading the list", yoke::device_pool(named("1")));
+    CHECK(yoke::device_pool(named("0")).size() == 1);
+  }
+  for (const char* harmless : {"CUDA_VISIBLE_DEVICES=0,1,2,3", "CUDA_VISIBLE_DEVICES=1,-1,0"})
+    if (on_rig("2xt4", harmless))
+      CHECK_HAS(printed(yoke::device_pool().report()), "it stops reading the list at");
+}
+
 TEST_CASE("a missing driver is named") {
   if (!on_rig("", "CUDA_VISIBLE_DEVICES=")) return;
   int version = 0;

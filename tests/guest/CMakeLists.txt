@@ -15,6 +15,11 @@ if(host IN_LIST YOKE_BACKENDS)
 endif()
 
 if(TARGET vrig)
+  yoke_program(per_thread cuda SOURCES per_thread.cpp LIBRARIES test_main)
+  set_target_properties(per_thread_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Shared)
+  target_compile_options(per_thread_cuda PRIVATE -O0)
+  add_source_tests(guest per_thread_cuda SOURCES per_thread.cpp
+    ENVIRONMENT ${on_clock} "VRIG=t4 t4:speed=0.5 simulated")
   add_library(newer_card SHARED newer_card.cu)
   target_link_libraries(newer_card PRIVATE yoke::compiled_cuda)
   set_target_properties(newer_card PROPERTIES CUDA_ARCHITECTURES 90-virtual)

@@ -1,6 +1,8 @@
 // The limits that containers and schedulers set, and costs that must not grow. For the CPU backend.
 #include "../support/pools.hpp"
 
+#include <yoke/detail/device/system_limits.hpp>
+
 #include <malloc.h>
 
 #include <filesystem>

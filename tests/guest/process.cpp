@@ -1,5 +1,6 @@
 // Usage: process MODE
-// MODE is exit-in-body, exit-in-functor, fork, fork-and-return, plug-in, report or crowded.
+// MODE is exit-in-body, exit-in-functor, fork, fork-and-return, plug-in, report, crowded,
+// stencil-past-width or halos-past-width.
 // Programs that end, fork or load libraries while they have a pool. It is built with -fno-rtti.
 #include <yoke/yoke.hpp>
 
@@ -65,6 +66,15 @@ int main(int /*argc*/, char** argv) {
       if (v == 9999) std::exit(3);
     });
   // NOLINTEND(concurrency-mt-unsafe)
+  if (mode == "stencil-past-width") {
+    yoke::sharded_vector<int> y(pool(), x.partition());
+    yoke::stencil(pool(), x, y, 1, yoke::edges::clamped,
+                  [](yoke::neighbours<int> v) { return v[2]; });
+  }
+  if (mode == "halos-past-width") {
+    const yoke::halos around(pool(), x, 1, yoke::edges::clamped);
+    pool().run(x.partition(), [&](yoke::shard& s) { std::cout << around.on(s)[-2]; });
+  }
   if (mode == "plug-in")
     say_error([] { pool().each_device([](yoke::shard&) { call_from_plug_in(pool()); }); });
   if (!mode.starts_with("fork")) return 0;

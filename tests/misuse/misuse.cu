@@ -34,6 +34,13 @@ struct on_host_only {
   int operator()(int v) const { return v; }
 };
 
+#ifdef __NVCC__
+template <class T>
+struct calls_host_only {
+  __host__ __device__ T operator()(T v) const { return on_host_only{}(v); }
+};
+#endif
+
 void misuse([[maybe_unused]] yoke::pool_base& pool, [[maybe_unused]] const std::vector<int>& v) {
 #if defined(MISSPELT_POLICY) // host: has_weights<P>.*has_costs<P>.*has_split<P>
   yoke::device_pool<misspelt> wrong;
@@ -47,6 +54,9 @@ void misuse([[maybe_unused]] yoke::pool_base& pool, [[maybe_unused]] const std::
   yoke::device_pool<knows_not_const> wrong;
 #elif defined(WRONG_TAKE_OVER)    // host: take_over would never be called
   yoke::device_pool<yoke::equal_split, takes_over_wrongly> wrong;
+#elif defined(POSITIONAL_LIST)    // host: ambiguous overload
+  yoke::workload work;
+  work = {1000, 4}; // In a template, nvcc 13.0 makes this of {.items = 1000, .bytes_per_item = 4}.
 #elif defined(NOT_CONTIGUOUS)     // host: yoke::reduce.*accepts.*contiguous host range
   (void)yoke::reduce(pool, std::list<int>{});
 #elif defined(NOT_COPYABLE_BYTES) // host: is_trivially_copyable
@@ -55,6 +65,11 @@ void misuse([[maybe_unused]] yoke::pool_base& pool, [[maybe_unused]] const std::
   (void)yoke::reduce(pool, v);
 #elif defined(HOST_ONLY_FUNCTOR)  // nvcc: calling a __host__ function.*on_host_only
   (void)yoke::transform_reduce(pool, v, on_host_only{}, 0, std::plus{});
+#elif defined(HOST_ONLY_CALL)     // nvcc: error: calling a __host__ function from a __host__
+  (void)yoke::transform_reduce(pool, v, calls_host_only<int>{}, 0, std::plus{});
+#elif defined(CONSTEXPR_CALL)     // nvcc: error: calling a constexpr __host__ function.*max
+  (void)yoke::transform_reduce(
+      pool, v, [] __host__ __device__(int a) { return std::max(a, 0); }, 0, std::plus{});
 #elif defined(WRONG_ARITY)        // nvcc: each member of a zip
   (void)yoke::transform_reduce(pool, yoke::views::zip(v, v), on_host_only{}, 0, std::plus{});
 #elif defined(DEVICE_ARITY)       // nvcc: this lambda cannot take the algorithm's arguments

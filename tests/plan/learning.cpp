@@ -1,6 +1,7 @@
 // The cost model and the dealer, against simulated devices.
 #include "../support/checks.hpp"
 
+#include <yoke/detail/schedule/best_devices.hpp>
 #include <yoke/detail/schedule/chunk_scheduler.hpp>
 #include <yoke/plan.hpp>
 
@@ -206,6 +207,36 @@ TEST_CASE("saving keeps a symbolic link and a file's mode, and refuses what is n
   CHECK_ERROR(invalid_argument, "no regular file", policy.save(folder / "pipe"));
   CHECK_ERROR(invalid_argument, "no regular file", policy.save(folder));
   fs::remove_all(folder);
+}
+
+/// Returns the best devices of a pool of equal cards, after one call and one collective.
+std::string best_devices(std::size_t n, std::size_t island, std::size_t risers) {
+  yoke::pool_report report;
+  yoke::detail::work_history history;
+  yoke::detail::work_record& record = history.touch({"step"}, n);
+  record.calls = 1;
+  history.add_collective(gib, false);
+  for (std::size_t b = 0; b < n; ++b) {
+    report.devices.push_back(
+        {.link_bandwidth = b < risers ? 1e8 : 1e10, .ordinal = static_cast<int>(b)});
+    record.shares[b].last = {.items = 1, .cost = 1, .seconds = 0.01};
+    for (std::size_t a = 0; a < b; ++a)
+      report.links.push_back({.a = a, .b = b, .bandwidth = a >= n - island ? 3e11 : 0});
+  }
+  yoke::detail::choose_best_devices(report, history, std::array{&std::as_const(record)}, counts(n));
+  return report.best_devices;
+}
+
+TEST_CASE("the best devices of a large pool leave out slow links") {
+  const auto from = [](int first, int last) {
+    std::string list = std::to_string(first);
+    while (++first < last)
+      list += "," + std::to_string(first);
+    return list;
+  };
+  CHECK(best_devices(1024, 0, 3) == from(3, 1024));
+  CHECK(best_devices(128, 16, 3) == from(112, 128));
+  CHECK(best_devices(128, 128, 3) == from(0, 128));
 }
 
 } // namespace test::learning

@@ -1,8 +1,8 @@
 // Text that users write or keep: weights, saved speeds, and names inside JSON.
 #include "../support/checks.hpp"
 
-#include <yoke/detail/plan/json.hpp>
 #include <yoke/detail/plan/speed_file.hpp>
+#include <yoke/detail/util/json.hpp>
 #include <yoke/plan.hpp>
 
 #include <filesystem>

@@ -163,12 +163,12 @@ struct resident_rows {
   }
 };
 
-/// 20,000 rows, of which a tenth from `first` cost `factor` times as much.
-yoke::workload hot_rows(std::size_t first, std::size_t factor) {
+/// Rows of which 2000 from `first` cost `factor` times as much.
+yoke::workload hot_rows(std::size_t first, std::size_t factor, std::size_t rows = 20'000) {
   counts totals{0};
-  for (std::size_t row = 0; row < 20'000; ++row)
+  for (std::size_t row = 0; row < rows; ++row)
     totals.push_back(totals.back() + (row >= first && row < first + 2000 ? 200 * factor : 200));
-  return {.items = 20'000, .cost_prefix = totals};
+  return {.items = rows, .cost_prefix = totals};
 }
 
 TEST_CASE("rows of unknown cost settle near the best cut") {
@@ -181,6 +181,20 @@ TEST_CASE("rows of unknown cost settle near the best cut") {
     r.moves = 0;
     CHECK(r.mean_of(100, 1) < 1.1);
     CHECK(r.moves <= 8);
+  }
+}
+
+TEST_CASE("a costly twelfth of the rows ends within 1.1 of the best cut in every run") {
+  for (std::uint64_t seed = 0; seed < 48; ++seed) {
+    CAPTURE(seed);
+    const std::size_t first = seed % 4 == 0 ? dice(seed).below(22'000) : 22'000;
+    resident_rows r{seed % 4 == 1
+                        ? machine(std::vector<yoke::cost>(2 + seed % 3, {1e-5, 1e-9}), seed)
+                        : machine::seeded(seed),
+                    hot_rows(first, 80, 24'000)};
+    r.m.noise = std::array{0.0, 0.02, 0.04}[seed / 16];
+    r.mean_of(30, 4);
+    CHECK(r.mean_of(10, 4) < 1.1);
   }
 }
 

@@ -1,8 +1,10 @@
 // Items that differ in cost or size, and what else a workload can ask of a partition.
 #include "../support/checks.hpp"
 
+#include <yoke/detail/plan/memory_curve.hpp>
 #include <yoke/plan.hpp>
 
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -149,6 +151,7 @@ TEST_CASE("bad totals are refused with their position") {
   CHECK_ERROR(invalid_argument, "at position 3", plan(counts{0, 1, 2, SIZE_MAX}));
   CHECK_ERROR(invalid_argument, "ends at position 2, but there are 3 items", plan({0, 1, 2}));
   CHECK(plan({0, 0, 0, 0}).total() == 3);
+  CHECK_ERROR(invalid_argument, "no position 3 in 3", yoke::running_totals{0, 1, 2}.between(0, 3));
 }
 
 TEST_CASE("speeds are learned for a unit of cost, and survive a stream") {
@@ -206,6 +209,117 @@ TEST_CASE("a partition stays unless the stated gain is at stake") {
   CHECK(split(0.1, {55, 45}, 54) == counts{50, 50});
   CHECK(split(0.1, {55, 44}) == counts{50, 50});
   CHECK_ERROR(invalid_argument, "min_gain is 5", split(5, {}));
+}
+
+TEST_CASE("memory_weighted fills the cards evenly, whatever the items' sizes and costs") {
+  yoke::workload work{.items = 9};
+  work.bytes_prefix = totals_of(9, [n = 0]() mutable { return n++ == 0 ? 8 * gib : gib; });
+  CHECK(yoke::plan(yoke::memory_weighted{}, cards({16 * gib, 16 * gib}), work).counts() ==
+        counts{1, 8});
+
+  dice random(9);
+  for (int round = 0; round < 300; ++round) {
+    CAPTURE(round);
+    const std::size_t n = 1 + random.below(12);
+    work = {.items = n, .bytes_per_item = 1 + random.below(9)};
+    const counts own = totals_of(n, [&] { return round % 3 == 0 ? 0 : random.below(40); });
+    if (round % 3 != 0) work.bytes_prefix = own;
+    if (round % 2 == 0) work.cost_prefix = totals_of(n, [&] { return random.below(100); });
+    problem fill{{}, {}, own, own, work}; // Its time is the fraction of a card that is in use.
+    for (std::size_t i = 0; i <= n; ++i)
+      fill.costs[i] += i * work.bytes_per_item;
+    for (std::size_t d = 0; d < 3; ++d)
+      fill.policy.values.push_back(
+          {0, 1 / static_cast<double>(fill.memory.emplace_back(600 + random.below(2000)))});
+    const yoke::partition p =
+        yoke::plan(yoke::any_policy(yoke::memory_weighted{}), cards(fill.memory), work);
+    for (std::size_t d = 0; d < 3; ++d)
+      CHECK(fill.time_of(d, p.offset(d), p.offset(d + 1)) <= fill.best() + 1e-12);
+  }
+}
+
+TEST_CASE("a refusal names an order of the devices that fits, whenever there is one") {
+  yoke::workload work{.items = 4};
+  work.bytes_prefix = counts{0, 4500 * mib, 9000 * mib, 13'500 * mib, 19'760 * mib};
+  CHECK_ERROR(capacity_error, "in another order: device 1, then device 0. List them",
+              yoke::plan(yoke::equal_split{}, cards({16 * gib, 5 * gib}), work));
+  CHECK_ERROR(
+      capacity_error, "order: device 2, then device 1, then device 0.",
+      yoke::plan(yoke::fixed_weights{{1, 0, 1}}, cards({16 * gib, 40 * gib, 5 * gib}), work));
+
+  dice random(19);
+  int reordered = 0;
+  for (int round = 0; round < 400; ++round) {
+    CAPTURE(round);
+    work = {.items = 8, .grain = 1 + random.below(2), .fixed_bytes = random.below(3)};
+    work.bytes_prefix = totals_of(8, [&] { return random.below(20); });
+    counts memory, advised;
+    while (memory.size() < 4)
+      memory.push_back(5 + random.below(41));
+    if (yoke::max_items(cards(memory), work) == 8) continue;
+    const std::string refusal = message_of<yoke::capacity_error>(
+        [&] { static_cast<void>(yoke::plan(yoke::equal_split{}, cards(memory), work)); });
+    for (std::size_t at = refusal.find("order:");
+         (at = refusal.find("device ", at)) != refusal.npos;)
+      advised.push_back(memory.at(std::stoul(refusal.substr(at += 7))));
+    std::ranges::sort(memory);
+    bool can_fit = false;
+    do {
+      can_fit = can_fit || yoke::max_items(cards(memory), work) == 8;
+    } while (std::ranges::next_permutation(memory).found);
+    REQUIRE(can_fit == !advised.empty());
+    if (can_fit) CHECK(yoke::plan(yoke::equal_split{}, cards(advised), work).total() == 8);
+    reordered += can_fit;
+  }
+  CHECK(reordered > 40);
+}
+
+/// Returns the workload that is fitted to a body which needs `bytes(n)` for n items.
+yoke::workload measured(const yoke::workload& work, const counts& memory,
+                        const std::function<std::size_t(std::size_t)>& bytes) {
+  std::size_t trials = 0;
+  const auto run = [&](std::size_t n) {
+    REQUIRE((n <= work.items && n % work.grain == 0 && ++trials <= 30 + 10 * memory.size()));
+    return bytes(n) <= std::ranges::max(memory) ? std::optional(bytes(n)) : std::nullopt;
+  };
+  yoke::detail::memory_curve curve(work, run);
+  std::map<double, double> bounds;
+  for (const std::size_t room : memory)
+    curve.add_bounds(bounds, room);
+  return yoke::detail::line_above(bounds, cards(memory), work);
+}
+
+TEST_CASE("a measured batch fits on every card, and a straight line is found exactly") {
+  dice random(150);
+  for (int round = 0; round < 600; ++round) {
+    CAPTURE(round);
+    const std::size_t fixed = random.below(200) * mib, each = 1 + random.below(mib),
+                      pad = 2 + random.below(100), shape = random.below(6);
+    const auto bytes = [&](std::size_t n) {
+      const std::array own{each * n,
+                           each * ((n + pad - 1) / pad * pad),
+                           each * std::bit_ceil(n),
+                           each * n + pad * n * n,
+                           each * n * static_cast<std::size_t>(std::bit_width(n)),
+                           std::max(100 * mib, (each + 4 * kib) * n)};
+      return fixed + own.at(shape);
+    };
+    counts memory(1 + random.below(3));
+    for (std::size_t& room : memory)
+      room = (1000 + random.below(23'000)) * mib;
+    const yoke::workload given{.items = shape < 3 && round % 2 == 0 ? 4096U : 1U << 30,
+                               .grain = 1 + random.below(2) * random.below(8)};
+    const yoke::workload work = measured(given, memory, bytes);
+    CAPTURE(shape);
+    if (shape == 0) CHECK((work.bytes_per_item == each && work.fixed_bytes == fixed));
+    std::size_t most = 0;
+    for (const std::size_t room : memory) {
+      CHECK(bytes(yoke::max_items(cards({room}), work)) <= room);
+      most += yoke::detail::last_where(0, 1 << 28, [&](std::size_t n) { return bytes(n) <= room; });
+    }
+    CHECK(static_cast<double>(yoke::max_items(cards(memory), work)) >=
+          (shape < 2 ? 0.8 : 0.45) * static_cast<double>(most));
+  }
 }
 
 } // namespace test::weights

@@ -2,6 +2,8 @@
 #include "../support/pools.hpp"
 #include "../support/rig.hpp"
 
+#include <yoke/detail/schedule/chunk_scheduler.hpp>
+
 namespace test::adaptation {
 
 double first_share(const yoke::partition& p) {

@@ -2,6 +2,7 @@
 #include "../support/pools.hpp"
 
 #include <atomic>
+#include <bit>
 
 namespace test::workloads {
 
@@ -18,7 +19,7 @@ TEST_CASE("measure and max_items find the largest batch to within 5%") {
           s.scratch<char>(static_cast<std::size_t>(per_item * static_cast<double>(s.size()))));
     };
     yoke::workload work = pool.measure({.items = 1 << 30, .name = "batch"}, body);
-    CHECK(calls <= 20);
+    CHECK(calls <= 24);
     work.items = yoke::max_items(pool.devices(), work);
     CHECK(static_cast<double>(work.items) >= 0.95 * 3 * static_cast<double>(room - fixed) / each);
     CHECK(pool.run(work, body).total() == work.items);
@@ -27,6 +28,26 @@ TEST_CASE("measure and max_items find the largest batch to within 5%") {
   CHECK(report.peak_scratch.at(2) > room / 100 * 95);
   CHECK_HAS(printed(report), "peak scratch");
   CHECK_ERROR(invalid_argument, "two grains", pool.measure({1}, [](yoke::shard&) {}));
+}
+
+TEST_CASE("measure finds a batch that runs, however the scratch grows") {
+  yoke::device_pool pool({.devices = device_list(2), .memory_limits = {3 * mib, 8 * mib}});
+  using growth = std::size_t (*)(std::size_t);
+  const growth padded = [](std::size_t n) { return 1500 * kib + (n + 7) / 8 * 80 * kib; },
+               square = [](std::size_t n) { return 4 * n * n; },
+               doubling = [](std::size_t n) { return 1000 * std::bit_ceil(n); };
+  const auto body_of = [](growth bytes) {
+    return [=](yoke::shard& s) { static_cast<void>(s.scratch<char>(bytes(s.size()))); };
+  };
+  for (const growth bytes : {padded, square, doubling}) {
+    yoke::workload work = pool.measure({.items = 1 << 20}, body_of(bytes));
+    work.items = yoke::max_items(pool.devices(), work);
+    CHECK(bytes(work.items * 2) > 8 * mib);
+    CHECK(pool.run(work, body_of(bytes)).total() == work.items);
+  }
+  CHECK_ERROR(invalid_argument, "grows faster", pool.measure({100}, body_of(square)));
+  CHECK_ERROR(invalid_argument, "not yet begun to grow", pool.measure({8}, body_of(padded)));
+  CHECK_ERROR(capacity_error, "needs", pool.measure({8}, body_of([](std::size_t) { return gib; })));
 }
 
 TEST_CASE("pieces of unequal items each fit") {

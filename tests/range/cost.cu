@@ -42,26 +42,28 @@ TEST_CASE("a view costs no instructions and no memory") {
     pool.wait();
     return vrig_count(0, "instructions") - before;
   };
-  const auto compare = [&](const std::string& name, const auto& with_views, const auto& by_hand) {
+  const auto compare = [&](const std::string& name, double most, const auto& with_views,
+                           const auto& by_hand) {
     pool.trim();
     const double allocated = vrig_count(0, "allocated");
     const double own = instructions(with_views);
     CHECK(vrig_count(0, "allocated") - allocated < n);
     const double ratio = own / instructions([&] { pool.run(x.partition(), by_hand); });
     MESSAGE(name, ": ", ratio);
-    CHECK(ratio <= 1.05);
+    CHECK(ratio <= most);
   };
 
   const auto add_twice = [] __device__(float& a, float b) { a += 2 * b; };
   compare(
-      "saxpy", [&] { yoke::for_each(pool, views::zip(y, x), add_twice); },
+      "saxpy", 0.65, [&] { yoke::for_each(pool, views::zip(y, x), add_twice); },
       [&](yoke::shard& s) {
         saxpy<<<blocks, threads, 0, s.stream()>>>(n, y.on(s).data(), x.on(s).data());
       });
 
   const auto look_up = [] __device__(int i, cuda::std::span<const float> t) { return t.data()[i]; };
   compare(
-      "gather", [&] { yoke::transform(pool, views::zip(index, views::whole(table)), y, look_up); },
+      "gather", 0.65,
+      [&] { yoke::transform(pool, views::zip(index, views::whole(table)), y, look_up); },
       [&](yoke::shard& s) {
         gather<<<blocks, threads, 0, s.stream()>>>(n, y.on(s).data(), index.on(s).data(),
                                                    table.on(s).data());
@@ -72,14 +74,14 @@ TEST_CASE("a view costs no instructions and no memory") {
   const auto nested =
       views::zip(views::slice(x, 1, n - 1), views::slice(squares, 0, n - 1), views::repeat(0.5F));
   compare(
-      "nested", [&] { yoke::transform(pool, nested, views::slice(y, 0, n - 1), step); },
+      "nested", 0.75, [&] { yoke::transform(pool, nested, views::slice(y, 0, n - 1), step); },
       [&](yoke::shard& s) {
         scaled_steps<<<blocks, threads, 0, s.stream()>>>(n - 1, y.on(s).data(), x.on(s).data(),
                                                          0.5F);
       });
 
   compare(
-      "inner_product", [&] { std::ignore = yoke::inner_product(pool, x, y, 0.0F); },
+      "inner_product", 1.05, [&] { std::ignore = yoke::inner_product(pool, x, y, 0.0F); },
       [&](yoke::shard& s) {
         std::size_t bytes = 64 * kib;
         cub::DeviceReduce::TransformReduce(

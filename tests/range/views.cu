@@ -153,7 +153,6 @@ TEST_CASE("views that do not fit are refused, and nothing changes") {
   CHECK_ERROR(invalid_argument, "of a range that has 3", slice(g, 1, SIZE_MAX));
   CHECK_ERROR(invalid_argument, "ranges of 4 and 3 elements", yoke::copy(pool, v, g));
   CHECK_ERROR(invalid_argument, "a pool other than", yoke::reduce(pool, slice(foreign, 1, 2)));
-  CHECK_ERROR(invalid_argument, "do not line up", yoke::transform(pool, x, y, y, std::minus{}));
   CHECK_ERROR(invalid_argument, "overlap",
               yoke::transform(pool, slice(x, 0, 3), slice(x, 1, 3), slice(x, 1, 3), std::minus{}));
   const auto stale = slice(y, 2, 2);

@@ -95,7 +95,7 @@ void assign_copies(yoke::pool_base& pool, yoke::replicated<T>& g,
                    const std::vector<std::vector<T>>& copies) {
   pool.each_device([&](yoke::shard& s) {
     const auto from = s.upload(copies[s.device()]);
-    yoke::detail::access::device_of(s).main.copy(g.on(s).data(), from.data(), from.size_bytes());
+    yoke::detail::context_of(s).copy(g.on(s).data(), from.data(), from.size_bytes());
   });
 }
 

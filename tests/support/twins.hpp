@@ -10,6 +10,7 @@
 #include <cub/device/device_transform.cuh>
 
 #include <array>
+#include <functional>
 #include <stdexcept>
 #include <vector>
 
@@ -40,6 +41,9 @@ __host__ __device__ inline float product(float left, float centre, float right, 
 /// Every vector starts as ones, but for x, which starts as zeros.
 class by_hand {
 public:
+  /// If it is set, it calls `work(index)` for every card, on a thread that has that card current.
+  std::function<void(const std::function<void(std::size_t)>& work)> on_threads;
+
   explicit by_hand(const yoke::partition& split)
       : cards_(split.counts().size()), n_(split.total()) {
     check(cudaMallocHost(&pinned_, 2 * slots * cards_.size() * sizeof(float)));
@@ -182,11 +186,16 @@ private:
   std::size_t n_, exchanges_ = 0, old_ = 0;
   float* pinned_ = nullptr;
 
+  /// Calls `f` for cards [first, last).
   template <class F>
-  void each(F f) {
-    for (card& c : cards_) {
-      check(cudaSetDevice(static_cast<int>(c.index)));
-      f(c);
+  void each(F f, std::size_t first = 0, std::size_t last = SIZE_MAX) {
+    if (on_threads)
+      return on_threads([&](std::size_t d) {
+        if (d >= first && d < last) f(cards_[d]);
+      });
+    for (std::size_t d = first; d < std::min(last, cards_.size()); ++d) {
+      check(cudaSetDevice(static_cast<int>(d)));
+      f(cards_[d]);
     }
   }
 
@@ -233,13 +242,14 @@ void by_hand::sum_over_cards(std::size_t scalar, Write write) {
     if (n > 1) check(cudaEventRecord(c.posted, c.stream));
   });
   if (n == 1) return;
-  each([&](card& c) {
-    if (n > 2 && c.index > 0) return fetch(c, c.scalars + scalar, cards_[0], terms + n);
+  const auto add = [&](card& c) {
     for (const card& other : cards_)
       if (&other != &c) check(cudaStreamWaitEvent(c.stream, other.posted));
     add_terms<<<1, 1, 0, c.stream>>>(terms, n, c.scalars + scalar, n > 2 ? terms + n : nullptr);
     if (n > 2) check(cudaEventRecord(c.posted, c.stream));
-  });
+  };
+  each(add, 0, n > 2 ? 1 : 2);
+  if (n > 2) each([&](card& c) { fetch(c, c.scalars + scalar, cards_[0], terms + n); }, 1);
 }
 
 class with_yoke {

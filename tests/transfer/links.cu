@@ -156,7 +156,9 @@ TEST_CASE("a user's kernel may outlast the deadline") {
   yoke::sharded_vector<int> x(pool, std::vector(n, 1)), y(pool, n);
   again_slowly([&] { yoke::stencil(pool, x, y, 1, yoke::edges::periodic, laboured_sum{}); });
   CHECK(y.to_host() == std::vector(n, 2));
+  using way = yoke::detail::reduction_way;
   for (const std::size_t count : {std::size_t{100}, 4 * n}) { // In one step, and in rounds.
+    yoke::detail::runtime_of(pool).prefer(count < n ? way::copies_at_root : way::routed_copies);
     yoke::replicated<int> g(pool, std::vector(count, 1));
     again_slowly([&] { yoke::all_reduce(pool, g, laboured_sum{}); });
     CHECK(g.to_host(1) == std::vector(count, 4));
@@ -201,6 +203,7 @@ TEST_CASE("a link that speeds up is noticed in host ranges and in staged transfe
 TEST_CASE("pairs past the limit on peers are staged") {
   if (!on_rig("10xt4")) return;
   yoke::device_pool pool(small());
+  yoke::detail::runtime_of(pool).prefer(yoke::detail::reduction_way::routed_copies);
   CHECK(all_reduced(pool) == 10);
   CHECK(yoke::reduce(pool, yoke::indices(1000)) == 499'500); // CUB finds no stale error.
   CHECK_HAS(printed(pool.report()), "the limit on peers is reached");
@@ -260,27 +263,6 @@ TEST_CASE("a card on a slow link sends and receives a buffer once") {
   pool.wait();
   CHECK(vrig_count(3, "bytes_to_host") - sent == 40'000);
   CHECK(vrig_count(3, "bytes_from_host") - received == 40'000);
-}
-
-TEST_CASE("a result crosses an uplink that two cards share only once") {
-  for (const std::string peers : {"", " p2p=none"}) {
-    if (!on_rig("2xrtx3090 2xrtx3090:uplink=1 simulated" + peers)) continue;
-    constexpr std::size_t n = mib;
-    yoke::device_pool pool;
-    CHECK(all_reduced(pool, n) == 4);
-    const auto shared_bytes = [&] { // Those of the pairs on either side of the uplink.
-      std::size_t bytes = 0;
-      for (const yoke::link_info& link : pool.links())
-        bytes += link.a < 2 && link.b >= 2 ? link.bytes : 0;
-      return bytes;
-    };
-    const std::size_t before = shared_bytes();
-    yoke::replicated<int> g(pool, std::vector(n, 1));
-    yoke::all_reduce(pool, g, std::plus{});
-    for (std::size_t d = 0; d < 4; ++d)
-      CHECK(g.to_host(d) == std::vector(n, 4));
-    CHECK(shared_bytes() - before <= 3 * n * sizeof(int)); // It would be 4 with no relay.
-  }
 }
 
 #ifdef YOKE_TEST_NCCL

@@ -2,15 +2,14 @@
 
 #include <yoke/detail/algorithm/collective.hpp>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Writes the whole of `x`, whose shards may be uneven, to every copy of `g`.
 ///
 /// It does not wait. Throws invalid_argument if the lengths differ, or if the two overlap other
 /// than in place, and capacity_error if a device has no room for staging.
-template <detail::sharded_range X, detail::writable_copies G>
-  requires std::is_same_v<range_value_t<X>, detail::copy_value_t<G>>
+template <sharded_range X, writable_replicated G>
+  requires std::is_same_v<range_value_t<X>, replicated_value_t<G>>
 void all_gather(pool_base& pool, const X& x, G&& g) {
   using namespace detail;
   collective_call call(pool);
@@ -23,10 +22,10 @@ void all_gather(pool_base& pool, const X& x, G&& g) {
                   collective_call::every_copy(copies, pieces.partition.offset(d)),
                   pieces.partition.counts()[d] * pieces.element_bytes);
   call.run("all_gather");
+  copies.note_overwritten(copy_state::content::combined);
 }
 
 YOKE_ACCEPTS(all_gather,
              "(pool, sharded_vector or sharded_view, writable replicated), of one element type.");
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

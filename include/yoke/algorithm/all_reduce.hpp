@@ -6,8 +6,7 @@
 #include <span>
 #include <tuple>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class Op, class... Buffers>
 void all_reduce_each(pool_base& pool, Op op, const partition* used, Buffers&... buffers) {
@@ -26,43 +25,52 @@ void all_reduce_each(pool_base& pool, Op op, const partition* used, Buffers&... 
     call.add_reduction<T>(g, 0, g.partition.counts()[0], op, g);
     seen[added++] = &g;
   };
-  (add(call.writable("all_reduce", buffers), std::type_identity<copy_value_t<Buffers>>{}), ...);
+  (add(call.writable("all_reduce", buffers), std::type_identity<replicated_value_t<Buffers>>{}),
+   ...);
   call.run("all_reduce");
+  for (const shards* g : std::span(seen).first(added)) {
+    call.note_combined(*g);
+    g->note_overwritten(copy_state::content::combined);
+  }
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Combines the copies of `g` element by element, and leaves the same bits in each. `op` need only
 /// be associative, because the devices are combined in the pool's order.
 ///
-/// It does not wait. Throws invalid_argument if `g` belongs to another pool or its copies overlap,
-/// and capacity_error if a device has no room for staging.
-template <detail::writable_copies G, detail::combines<G> Op>
+/// If a run has written some copies since the last collective, the copies that nothing has written
+/// since then are left out. So a device that had no items adds no stale term. A copy that fill,
+/// copy or assign wrote always counts.
+///
+/// It does not wait, except that the first few calls of a size wait for the one before, whose time
+/// helps to choose how later ones travel. Throws invalid_argument if it cannot tell whether a copy
+/// is stale, or if `g` belongs to another pool or its copies overlap. Throws capacity_error if a
+/// device has no room for staging.
+template <writable_replicated G, replicated_operator<G> Op>
 void all_reduce(pool_base& pool, G&& g, Op op) {
   detail::all_reduce_each(pool, op, nullptr, g);
 }
 
-/// Reads only the devices that had items in `used`, and writes all of them. If none had any, the
+/// Reads exactly the devices that had items in `used`, and writes all of them. If none had any, the
 /// result is the identity of a standard operator, and any other operator throws invalid_argument.
-template <detail::writable_copies G, detail::combines<G> Op>
+template <writable_replicated G, replicated_operator<G> Op>
 void all_reduce(pool_base& pool, G&& g, Op op, const partition& used) {
   detail::all_reduce_each(pool, op, &used, g);
 }
 
 /// Reduces several buffers in one call: `all_reduce(pool, std::tie(g, loss), op)`. Throws
 /// invalid_argument if two of them overlap.
-template <detail::writable_copies... Gs, class Op>
-  requires(detail::combines<Op, Gs> && ...)
+template <writable_replicated... Gs, class Op>
+  requires(replicated_operator<Op, Gs> && ...)
 void all_reduce(pool_base& pool, std::tuple<Gs&...> buffers, Op op) {
   std::apply([&](Gs&... g) { detail::all_reduce_each(pool, op, nullptr, g...); }, buffers);
 }
 
-template <detail::writable_copies... Gs, class Op>
-  requires(detail::combines<Op, Gs> && ...)
+template <writable_replicated... Gs, class Op>
+  requires(replicated_operator<Op, Gs> && ...)
 void all_reduce(pool_base& pool, std::tuple<Gs&...> buffers, Op op, const partition& used) {
   std::apply([&](Gs&... g) { detail::all_reduce_each(pool, op, &used, g...); }, buffers);
 }
@@ -70,5 +78,4 @@ void all_reduce(pool_base& pool, std::tuple<Gs&...> buffers, Op op, const partit
 YOKE_ACCEPTS(all_reduce, "(pool, writable replicated or std::tie of several, op, used), where op "
                          "combines two elements.");
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -2,14 +2,13 @@
 
 #include <yoke/detail/algorithm/collective.hpp>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Overwrites every copy with that of device `root`.
 ///
 /// It does not wait. Throws invalid_argument if there is no such device, and capacity_error if a
 /// device has no room for staging.
-template <detail::writable_copies G>
+template <writable_replicated G>
 void broadcast(pool_base& pool, G&& g, std::size_t root = 0) {
   detail::collective_call call(pool);
   const detail::shards& data = call.writable("broadcast", g);
@@ -17,9 +16,9 @@ void broadcast(pool_base& pool, G&& g, std::size_t root = 0) {
   call.add_copy({root, data.at(root)}, detail::collective_call::every_copy(data),
                 g.size() * data.element_bytes);
   call.run("broadcast");
+  data.note_overwritten(detail::copy_state::content::combined);
 }
 
 YOKE_ACCEPTS(broadcast, "(pool, writable replicated or replicated_view, root).");
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

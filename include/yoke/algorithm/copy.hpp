@@ -6,17 +6,20 @@
 
 #include <concepts>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
+
+/// One converts to the other, as any two number types do here, the 16-bit floats among them.
+template <class From, class To>
+concept element_convertible =
+    std::convertible_to<From, To> || (detail::is_number<From> && detail::is_number<To>);
 
 /// Copies between the host and the devices, either way, or between vectors of any two partitions.
-/// Elements of another type are converted, and then vectors must line up, as views must.
+/// Elements of another type are converted.
 ///
 /// It waits only if `out` is on the host. Throws invalid_argument if the lengths differ or the
 /// ranges overlap, and what chunk_loop::run throws.
 template <input_range In, output_range Out>
-  requires std::convertible_to<range_value_t<In>, range_value_t<Out>> ||
-           (detail::is_number<range_value_t<In>> && detail::is_number<range_value_t<Out>>)
+  requires(!row_container<In>) && element_convertible<range_value_t<In>, range_value_t<Out>>
 void copy(pool_base& pool, const In& in, Out&& out) {
   using namespace detail;
   using target = std::remove_reference_t<Out>;
@@ -36,14 +39,16 @@ void copy(pool_base& pool, const In& in, Out&& out) {
 /// from each device's own copy of another replicated buffer. The elements have one type.
 ///
 /// It does not wait. Throws invalid_argument if the lengths differ or the buffers overlap.
-template <class In, detail::writable_copies G>
-  requires detail::contiguous_of<const In, detail::copy_value_t<G>>
+template <class In, writable_replicated G>
+  requires contiguous_range_of<const In, replicated_value_t<G>>
 void copy(pool_base& pool, const In& in, G&& g) {
   using namespace detail;
   if constexpr (host_range<const In>) {
     copy_from_host(pool, std::data(in), std::size(in), copies_of(g), true);
   } else if constexpr (sharded_range<In>) {
+    const auto lock = runtime_of(pool).lock();
     all_gather(pool, in, g);
+    copies_of(g).note_overwritten(copy_state::content::given);
   } else {
     copy_own_parts(pool, copies_of(in), copies_of(g), true);
   }
@@ -54,8 +59,8 @@ void copy(pool_base& pool, const In& in, G&& g) {
 ///
 /// It waits only if `out` is on the host. Throws invalid_argument if the lengths differ or the
 /// buffers overlap.
-template <detail::replicated_range G, output_range Out>
-  requires detail::contiguous_of<std::remove_reference_t<Out>, detail::copy_value_t<G>>
+template <replicated_range G, output_range Out>
+  requires contiguous_range_of<std::remove_reference_t<Out>, replicated_value_t<G>>
 void copy(pool_base& pool, const G& g, Out&& out) {
   using namespace detail;
   if constexpr (sharded_range<Out>) {
@@ -65,8 +70,35 @@ void copy(pool_base& pool, const G& g, Out&& out) {
   }
 }
 
+/// At least one side has rows, and the elements of `In` can be copied to those of `Out`.
+template <class In, class Out>
+concept rows_copyable =
+    (row_container<In> || row_container<Out>) && requires(pool_base& pool, const In& in, Out& out) {
+      yoke::copy(pool, detail::flattened(in), detail::flattened(out));
+    };
+
+/// Copies the elements of a matrix or a ragged vector, one row after another, to or from any range.
+/// If both sides have rows, it throws invalid_argument unless those have the same lengths. It is
+/// otherwise as the copy of a vector.
+template <class In, class Out>
+  requires rows_copyable<In, Out>
+void copy(pool_base& pool, const In& in, Out&& out) {
+  using namespace detail;
+  if constexpr (row_container<In> && row_container<Out>) {
+    require_one_length("copy", in.size(), out.size());
+    const bool are_matrices = requires { in.width() == out.width(); };
+    for (std::size_t row = 0;
+         row < (are_matrices ? std::min<std::size_t>(in.size(), 1) : in.size()); ++row)
+      if (row_length(in, row) != row_length(out, row))
+        throw invalid_argument(
+            text({"copy was given rows of ", row_length(in, row), " and ", row_length(out, row),
+                  " elements, at row ", row,
+                  ". They must have one shape. To ignore it, copy the elements()."}));
+  }
+  yoke::copy(pool, flattened(in), flattened(out));
+}
+
 YOKE_ACCEPTS(copy, "(pool, range, writable range) with elements that convert, or a replicated on "
                    "either side with elements of one type." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

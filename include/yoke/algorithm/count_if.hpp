@@ -3,14 +3,13 @@
 #include <yoke/detail/algorithm/reduce.hpp>
 #include <yoke/views/transform.hpp>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Returns the number of elements of `in` for which `pred` is true.
 ///
 /// A host range is streamed through the devices. Waits for the result. Throws what chunk_loop::run
 /// throws.
-template <input_range In, detail::element_functor<bool, In> Predicate>
+template <input_range In, element_function<bool, In> Predicate>
 [[nodiscard]] std::size_t count_if(pool_base& pool, const In& in, Predicate pred) {
   using namespace detail;
   const auto key =
@@ -21,5 +20,4 @@ template <input_range In, detail::element_functor<bool, In> Predicate>
 
 YOKE_ACCEPTS(count_if, YOKE_RANGE_AND_PREDICATE);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -2,20 +2,40 @@
 
 #include <yoke/detail/algorithm/reduce.hpp>
 #include <yoke/detail/math/candidate.hpp>
+#include <yoke/detail/math/orders.hpp>
 
 #include <cstdint>
 #include <optional>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
+
+template <class Less>
+struct reversed {
+  template <class T>
+  __host__ __device__ bool operator()(const T& a, const T& b) const {
+    return Less{}(b, a);
+  }
+};
+
+/// The comparator that stands for the user's `less`. Under a standard one, a NaN in a tuple loses
+/// to any number in that member's place.
+template <bool Largest, class T, class Less>
+auto extreme_order([[maybe_unused]] Less less) {
+  constexpr bool is_greater = is_standard<Less, ::cuda::std::greater, T>;
+  if constexpr (is_tuple<T> && has_floats<T> && is_natural<T, Less>) {
+    using best_first = by_members<nan_last<Largest != is_greater>>;
+    return std::conditional_t<Largest, reversed<best_first>, best_first>{};
+  } else {
+    return less;
+  }
+}
 
 template <bool Largest, class In, class Less>
 std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   using T = value_t<In>;
   using local = candidate<T, std::uint32_t>;
-  constexpr bool is_plain =
-      is_standard<Less, ::cuda::std::less, T> || is_standard<Less, ::cuda::std::greater, T>;
+  constexpr bool is_plain = is_natural<T, Less>;
   const better<callable<bool, portable_t<Less>>, Largest, is_plain> choose{returning<bool>(less)};
   builtin_loop loop(pool,
                     work_key::of<void(model_t<In>, Less)>(Largest ? "max_element" : "min_element"));
@@ -36,29 +56,29 @@ std::size_t extreme_element(pool_base& pool, const In& in, Less less) {
   return all.empty() || (is_plain && is_nan(all.back().value.value)) ? 0 : all.back().value.index;
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
-/// Returns the index of the first smallest element, ignoring NaN, or 0 if there is none.
+/// Returns the index of the first smallest element, ignoring NaN, or 0 if there is none. The
+/// elements of a zip are compared member by member, and a NaN loses to any number in its place.
 ///
 /// A host range is streamed through the devices. Waits for the result. Throws what chunk_loop::run
 /// throws.
-template <input_range In, detail::comparator<In> Less = ::cuda::std::less<>>
+template <input_range In, range_comparator<In> Less = ::cuda::std::less<>>
 [[nodiscard]] std::size_t min_element(pool_base& pool, const In& in, Less less = {}) {
-  return detail::extreme_element<false>(pool, in, less);
+  return detail::extreme_element<false>(pool, in,
+                                        detail::extreme_order<false, range_value_t<In>>(less));
 }
 
 /// Returns the index of the first largest element. It is otherwise as min_element.
-template <input_range In, detail::comparator<In> Less = ::cuda::std::less<>>
+template <input_range In, range_comparator<In> Less = ::cuda::std::less<>>
 [[nodiscard]] std::size_t max_element(pool_base& pool, const In& in, Less less = {}) {
-  return detail::extreme_element<true>(pool, in, less);
+  return detail::extreme_element<true>(pool, in,
+                                       detail::extreme_order<true, range_value_t<In>>(less));
 }
 
 YOKE_ACCEPTS(min_element, "(pool, range, less), where less compares two elements." YOKE_RANGES);
 YOKE_ACCEPTS(max_element, "(pool, range, less), where less compares two elements." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

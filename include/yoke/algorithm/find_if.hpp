@@ -3,13 +3,12 @@
 #include <yoke/detail/cpu/find.hpp>
 #include <yoke/detail/cuda/find.hpp>
 #include <yoke/detail/range/accepts.hpp>
-#include <yoke/detail/range/shard_operations.hpp>
+#include <yoke/detail/runtime/shard_operations.hpp>
 #include <yoke/range/chunk_loop.hpp>
 
 #include <algorithm>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Returns the first index at which `pred` is `wanted`, or the size. If `any_will_do`, it may
 /// return a later one.
@@ -18,7 +17,7 @@ std::size_t find_first(pool_base& pool, const char* label, const In& in, Predica
                        bool wanted, bool any_will_do) {
   builtin_loop loop(pool, work_key::of<void(model_t<In>, Predicate)>(label));
   const auto source = loop.reads(in);
-  std::pmr::vector<std::size_t> by_device(pool.size(), SIZE_MAX, &runtime_of(pool).heap());
+  std::pmr::vector<std::size_t> by_device(pool.size(), SIZE_MAX, &runtime_of(pool).heap);
   const auto take_news = [&](chunk& c) {
     finish_downloads(c);
     if (const std::size_t hit = by_device[c.device()]; hit != SIZE_MAX)
@@ -32,7 +31,7 @@ std::size_t find_first(pool_base& pool, const char* label, const In& in, Predica
   loop.start_with_chunks_of(options.max_items / 16);
   const auto search = [&](chunk& c) {
     auto* const first = c.carry<std::size_t>();
-    if (c.pass() == 0) access::device_of(c).main.fill(first, std::byte{0xFF}, sizeof *first);
+    if (c.pass() == 0) set_bytes(c, first, 1, std::byte{0xFF});
     on_backend(c, [&](auto on) {
       find_flagged(on, c.size(), mapped<bool>(source(c), pred), wanted, c.begin(), first);
     });
@@ -45,29 +44,27 @@ std::size_t find_first(pool_base& pool, const char* label, const In& in, Predica
   return std::min(*std::min_element(by_device.begin(), by_device.end()), loop.size());
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Returns the index of the first element that satisfies `pred`, or the size if none does.
 ///
 /// It stops soon after a hit, though `pred` may see some later elements. A host range is streamed
 /// through the devices. Waits for the result. Throws what chunk_loop::run throws.
-template <input_range In, detail::element_functor<bool, In> Predicate>
+template <input_range In, element_function<bool, In> Predicate>
 [[nodiscard]] std::size_t find_if(pool_base& pool, const In& in, Predicate pred) {
   return detail::find_first(pool, "find_if", in, pred, true, false);
 }
 
 /// Returns whether any element satisfies `pred`. It reads, waits and throws as find_if does.
-template <input_range In, detail::element_functor<bool, In> Predicate>
+template <input_range In, element_function<bool, In> Predicate>
 [[nodiscard]] bool any_of(pool_base& pool, const In& in, Predicate pred) {
   return detail::find_first(pool, "any_of", in, pred, true, true) != std::size(in);
 }
 
 /// Returns whether every element satisfies `pred`. It reads, waits and throws as find_if does.
-template <input_range In, detail::element_functor<bool, In> Predicate>
+template <input_range In, element_function<bool, In> Predicate>
 [[nodiscard]] bool all_of(pool_base& pool, const In& in, Predicate pred) {
   return detail::find_first(pool, "all_of", in, pred, false, true) == std::size(in);
 }
@@ -76,5 +73,4 @@ YOKE_ACCEPTS(find_if, YOKE_RANGE_AND_PREDICATE);
 YOKE_ACCEPTS(any_of, YOKE_RANGE_AND_PREDICATE);
 YOKE_ACCEPTS(all_of, YOKE_RANGE_AND_PREDICATE);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

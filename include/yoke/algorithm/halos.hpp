@@ -1,7 +1,7 @@
 #pragma once
 
 #include <yoke/container/sharded_matrix.hpp>
-#include <yoke/detail/algorithm/halo.hpp>
+#include <yoke/detail/algorithm/live_halos.hpp>
 #include <yoke/detail/range/resident.hpp>
 
 #include <cstdint>
@@ -12,77 +12,85 @@ namespace yoke {
 /// What lies beyond the ends of a vector: its nearest element, or its other end.
 enum class edges : std::uint8_t { clamped, periodic };
 
-inline namespace YOKE_ABI {
+} // namespace yoke
+
+namespace yoke::inline YOKE_ABI {
+
+template <class T>
+class halos;
 
 /// One device's shard with its halos, for your own kernel. Positions count from the start of the
-/// shard, and may lie outside it by the halos' width.
+/// shard, and may lie outside it by the halos' width. A debug build stops at a position beyond
+/// that, and any other reads the nearest that is allowed.
 template <class T>
 class haloed {
 public:
   /// Returns an element of a vector.
-  __host__ __device__ const T& operator[](std::ptrdiff_t i) const { return shard_.rows[i]; }
+  __host__ __device__ const T& operator[](std::ptrdiff_t i) const {
+    return shard_.rows[reached(i)];
+  }
 
   /// Returns an element of a matrix. Any column is allowed.
   __host__ __device__ const T& operator()(std::ptrdiff_t row, std::ptrdiff_t column) const {
-    return shard_(row, column);
+    return shard_(reached(row), column);
   }
 
   /// Returns the number of the shard's own elements, or rows.
   [[nodiscard]] __host__ __device__ std::size_t size() const {
-    return static_cast<std::size_t>(shard_.rows.count);
+    return static_cast<std::size_t>(size_);
   }
 
 private:
-  friend detail::access;
+  friend halos<T>;
   detail::haloed_rows<T> shard_;
 
-  explicit haloed(const detail::haloed_rows<T>& shard) : shard_(shard) {}
+  std::ptrdiff_t size_, width_;
+
+  haloed(const detail::haloed_rows<T>& shard, std::size_t size, std::size_t width)
+      : shard_(shard), size_(static_cast<std::ptrdiff_t>(size)),
+        width_(static_cast<std::ptrdiff_t>(width)) {}
+
+  [[nodiscard]] __host__ __device__ std::ptrdiff_t reached(std::ptrdiff_t i) const {
+    return detail::within_reach(i, -width_, size_ - 1 + width_);
+  }
 };
 
-/// Copies, on each device, of the elements or rows on either side of its shard, as they were when
-/// this was made. The container must outlive it, and must not be moved between devices meanwhile.
+/// Copies, on each device, of the elements or rows on either side of its shard.
+///
+/// It follows its container through writes, moves, assignments and swaps, so it can be made once
+/// before a loop. A body sees the borders as they were when its call began. The pool copies them
+/// again before such a call if they may have changed, which for a view of your own buffers is
+/// always.
 template <class T>
 class halos {
 public:
   /// Both issue the copies in stream order, and do not wait. They throw invalid_argument if the
   /// container belongs to another pool, and capacity_error if there is no room.
-  template <detail::sharded_range X>
+  template <sharded_range X>
     requires std::is_same_v<range_value_t<X>, T>
   halos(pool_base& pool, const X& x, std::size_t width, edges ends)
-      : halos(pool, detail::shards_of(x), 1, width, ends) {}
+      : live_(detail::live_halos::start(pool, detail::resident_traits<X>::follow(x), width,
+                                        ends == edges::periodic)) {}
   halos(pool_base& pool, const sharded_matrix<T>& m, std::size_t rows, edges ends)
-      : halos(pool, detail::access::inside(m), m.width(), rows, ends) {}
+      : live_(
+            detail::live_halos::start(pool, detail::window_on(m), rows, ends == edges::periodic)) {}
 
   /// Returns the whole shard of that device, in any body. Throws invalid_argument for a shard of
-  /// another pool.
+  /// another pool, or if the container is gone.
   [[nodiscard]] haloed<T> on(const shard& s) const {
-    detail::whole_shard(*source_, s);
-    return detail::access::make<haloed<T>>(
-        detail::haloed_rows<T>{copies_.template on<T>(s.device()), columns_});
+    if (!live_) throw invalid_argument("these halos were moved from.");
+    const detail::shards& x = live_->take(s);
+    return haloed<T>(
+        detail::haloed_rows<T>{live_->on<T>(s.device()),
+                               static_cast<std::ptrdiff_t>(x.element_bytes / sizeof(T))},
+        x.partition.counts()[s.device()], live_->width());
   }
 
 private:
-  std::unique_ptr<const detail::shards> source_;
-  detail::halo_copies copies_;
-  std::ptrdiff_t columns_;
-
-  halos(pool_base& pool, const detail::shards& x, std::size_t columns, std::size_t width,
-        edges ends)
-      : source_(std::make_unique<detail::shards>(x)), copies_(fetch(pool, *source_, width, ends)),
-        columns_(static_cast<std::ptrdiff_t>(columns)) {}
-
-  static detail::halo_copies fetch(pool_base& pool, const detail::shards& x, std::size_t width,
-                                   edges ends) {
-    const auto lock = detail::runtime_of(pool).lock();
-    x.require_pool(detail::runtime_of(pool));
-    detail::halo_copies made(x, width, ends == edges::periodic);
-    x.owner->send("halos", made.copies);
-    return made;
-  }
+  std::shared_ptr<detail::live_halos> live_;
 };
 
-template <detail::sharded_range X>
+template <sharded_range X>
 halos(pool_base&, const X&, std::size_t, edges) -> halos<range_value_t<X>>;
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -7,8 +7,11 @@
 #include <cstdint>
 #include <vector>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
+
+/// An arithmetic type, `__half` or `__nv_bfloat16`.
+template <class T>
+concept histogram_sample = std::is_arithmetic_v<T> || detail::is_half<T>;
 
 /// Counts the elements in each of `bins` equal parts of [lower, upper). Others, and NaN, are left
 /// out. `bins` is one less than CUB's number of levels.
@@ -16,8 +19,8 @@ inline namespace YOKE_ABI {
 /// A host range is streamed through the devices. Waits for the result. Throws invalid_argument
 /// unless there are 1 to 2^24 bins and `lower` is below `upper`, capacity_error if a device lacks
 /// 8 bytes for each bin, and what chunk_loop::run throws.
-template <input_range In, detail::sample_type Lower, detail::sample_type Upper>
-  requires detail::sample_type<range_value_t<In>>
+template <input_range In, histogram_sample Lower, histogram_sample Upper>
+  requires histogram_sample<range_value_t<In>>
 [[nodiscard]] std::vector<std::uint64_t>
 histogram_even(pool_base& pool, const In& in, std::size_t bins, Lower lower, Upper upper) {
   using namespace detail;
@@ -47,5 +50,4 @@ histogram_even(pool_base& pool, const In& in, std::size_t bins, Lower lower, Upp
 
 YOKE_ACCEPTS(histogram_even, "(pool, range of numbers, bins, lower, upper)." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -2,16 +2,15 @@
 
 #include <yoke/detail/algorithm/reduce.hpp>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Combines `init` and every element, in no order, so `op` must be associative and commute. The
 /// type of `init` is that of the result.
 ///
 /// A host range is streamed through the devices. Waits for the result. Throws what chunk_loop::run
 /// throws.
-template <input_range In, detail::element T = range_value_t<In>,
-          detail::binary_operator<T> Op = ::cuda::std::plus<>>
+template <input_range In, storable T = range_value_t<In>,
+          binary_operator<T> Op = ::cuda::std::plus<>>
 [[nodiscard]] T reduce(pool_base& pool, const In& in, T init = {}, Op op = {}) {
   using namespace detail;
   return T(*reduce_range<T>(pool, reduction_key<In, unchanged, T, Op>("reduce"), in, init, op));
@@ -21,5 +20,4 @@ YOKE_ACCEPTS(
     reduce,
     "(pool, range, init, op), where op combines two values of the type of init." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

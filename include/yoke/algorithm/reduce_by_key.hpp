@@ -1,14 +1,13 @@
 #pragma once
 
-#include <yoke/detail/algorithm/compaction.hpp>
+#include <yoke/algorithm/copy_if.hpp>
 #include <yoke/detail/algorithm/run_ends.hpp>
 #include <yoke/detail/cpu/reduce_by_key.hpp>
 #include <yoke/detail/cuda/reduce_by_key.hpp>
 
 #include <utility>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Returns two new vectors: for each run of equal neighbouring keys, its first key, and its values
 /// combined in order. `op` need only be associative. For a zip there is a std::tuple of vectors.
@@ -16,10 +15,10 @@ inline namespace YOKE_ABI {
 /// Host ranges are streamed through the devices. Waits for the result. Throws capacity_error unless
 /// there is room for as many keys and values again, invalid_argument if the lengths differ, and
 /// what chunk_loop::run throws.
-template <input_range Keys, detail::readable Values,
-          detail::comparator<Keys> Equal = ::cuda::std::equal_to<>,
-          detail::binary_operator<range_value_t<Values>> Op = ::cuda::std::plus<>>
-[[nodiscard]] std::pair<detail::vectors_t<Keys>, detail::vectors_t<Values>>
+template <input_range Keys, bindable_range Values,
+          range_comparator<Keys> Equal = ::cuda::std::equal_to<>,
+          binary_operator<range_value_t<Values>> Op = ::cuda::std::plus<>>
+[[nodiscard]] std::pair<selection_t<Keys>, selection_t<Values>>
 reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equal = {},
               Op op = {}) {
   using namespace detail;
@@ -35,8 +34,8 @@ reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equ
   require_memory(runtime_of(pool), what,
                  bytes_by_device(split, result_buffers_t<Keys>::item_bytes +
                                             result_buffers_t<Values>::item_bytes));
-  result_buffers_t<Keys> run_keys(pool, split, what);
-  result_buffers_t<Values> sums(pool, split, what);
+  result_buffers_t<Keys> run_keys(pool, loop, split, what);
+  result_buffers_t<Values> sums(pool, loop, split, what);
   using keys_out = decltype(run_keys.at(0, 0));
   using sums_out = decltype(sums.at(0, 0));
   auto combine = returning<A>(accumulating<V>(op));
@@ -44,6 +43,8 @@ reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equ
   std::vector<ends_type> ends(pool.size());
   const auto reduce_chunk = [&](chunk& c) {
     const std::size_t d = c.device();
+    run_keys.note_source(c, key_source(c));
+    sums.note_source(c, value_source(c));
     if (c.pass() > 0) finish_downloads(c);
     const ends_type before = ends[d];
     std::size_t* const runs = c.scratch<std::size_t>(1).data();
@@ -86,5 +87,4 @@ reduce_by_key(pool_base& pool, const Keys& keys, const Values& values, Equal equ
 YOKE_ACCEPTS(reduce_by_key, "(pool, keys, values, equal, op), where equal compares two keys and op "
                             "combines two values." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -8,8 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class A, class Op>
 struct add_second {
@@ -34,7 +33,7 @@ template <class T, class A, class Op>
 void share_sums(pool_base& pool, std::span<A* const> sums, const shards& out, Op op) {
   runtime& owner = runtime_of(pool);
   const std::vector<buffer> wide =
-      std::is_same_v<A, T> ? std::vector<buffer>() : owner.allocate_scratch(sizeof(A));
+      std::is_same_v<A, T> ? std::vector<buffer>() : owner.allocate_scratch(sizeof(A), nullptr);
   collective_call call(pool);
   flow& f = call.add_reduction<A>(1, op, out);
   for (std::size_t d = 0; d < sums.size(); ++d) {
@@ -52,11 +51,9 @@ void share_sums(pool_base& pool, std::span<A* const> sums, const shards& out, Op
   }
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Combines `init` and every element as `reduce` does, and writes the same bits to each copy of
 /// `result`, which has one element. `in` may read the old result.
@@ -64,12 +61,12 @@ inline namespace YOKE_ABI {
 /// It does not wait, so later calls can use the result on the devices without the host. A host
 /// range is streamed. Throws invalid_argument if `result` has another length or belongs to another
 /// pool, and what chunk_loop::run throws.
-template <input_range In, detail::writable_copies G,
-          detail::binary_operator<detail::copy_value_t<G>> Op = ::cuda::std::plus<>>
-void reduce_into(pool_base& pool, const In& in, G&& result, detail::copy_value_t<G> init = {},
+template <input_range In, writable_replicated G,
+          binary_operator<replicated_value_t<G>> Op = ::cuda::std::plus<>>
+void reduce_into(pool_base& pool, const In& in, G&& result, replicated_value_t<G> init = {},
                  Op op = {}) {
   using namespace detail;
-  using T = copy_value_t<G>;
+  using T = replicated_value_t<G>;
   using A = accumulator_t<T, Op>;
   builtin_loop loop(pool, reduction_key<In, unchanged, T, Op>("reduce_into"));
   const auto source = loop.reads(in);
@@ -77,7 +74,9 @@ void reduce_into(pool_base& pool, const In& in, G&& result, detail::copy_value_t
   if (result.size() != 1)
     throw invalid_argument(text(
         {"reduce_into was given a result of ", result.size(), " elements. It must have one."}));
+  out.use(true);
   if (loop.size() == 0) {
+    out.note_overwritten(copy_state::content::combined);
     const auto write_init = [&](shard& s) {
       repeat_on_device(s, out.at(s.device()), std::as_bytes(std::span(&init, 1)), 1);
     };
@@ -85,7 +84,7 @@ void reduce_into(pool_base& pool, const In& in, G&& result, detail::copy_value_t
   }
 
   const auto combine = accumulating<T>(op);
-  std::pmr::vector<A*> sums(pool.size(), &runtime_of(pool).heap());
+  std::pmr::vector<A*> sums(pool.size(), &runtime_of(pool).heap);
   loop.run([&](chunk& c) {
     const bool is_final = std::is_same_v<A, T> && sums.size() == 1 && c.size() == loop.size();
     A* const own = sums[c.device()] = is_final ? reinterpret_cast<A*>(out.at(0)) : c.carry<A>(2);
@@ -98,10 +97,10 @@ void reduce_into(pool_base& pool, const In& in, G&& result, detail::copy_value_t
       launch(c, 1, add_second<A, decltype(returning<A>(combine))>{own, returning<A>(combine)});
   });
   share_sums<T, A>(pool, sums, out, combine);
+  out.note_overwritten(copy_state::content::combined);
 }
 
 YOKE_ACCEPTS(reduce_into, "(pool, range, writable replicated of one element, init, op), where op "
                           "combines two of its elements." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -8,25 +8,20 @@
 #include <yoke/detail/range/accepts.hpp>
 #include <yoke/range/chunk_loop.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
+/// A range whose items have `size()` and `[i]`.
 template <class R>
-concept range_of_rows = input_range<R> && requires(const value_t<R>& row) { row[row.size()]; };
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-namespace yoke {
-inline namespace YOKE_ABI {
+concept range_of_rows =
+    input_range<R> && requires(const range_value_t<R>& row) { row[row.size()]; };
 
 /// Combines `init` and the elements of each row, in the type of `out`, which has an element for
 /// each row. `op` must commute.
 ///
 /// `rows` is a sharded_matrix, a ragged_vector, or a view whose items have `size()` and `[i]`. It
 /// waits only if `out` is a host range. Throws what chunk_loop::run throws.
-template <detail::range_of_rows Rows, output_range Out,
-          detail::binary_operator<range_value_t<Out>> Op = ::cuda::std::plus<>>
+template <range_of_rows Rows, output_range Out,
+          binary_operator<range_value_t<Out>> Op = ::cuda::std::plus<>>
 void reduce_rows(pool_base& pool, const Rows& rows, Out&& out, range_value_t<Out> init = {},
                  Op op = {}) {
   using namespace detail;
@@ -47,5 +42,4 @@ YOKE_ACCEPTS(reduce_rows,
              "(pool, rows, writable range, init, op), where rows is a sharded_matrix, a "
              "ragged_vector or a view of rows, and op combines two of the range's elements.");
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -5,16 +5,15 @@
 
 #include <optional>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
-/// Combines the copies of `g` element by element into `x`, whose shards may be uneven. With `used`,
-/// only the devices that had items are read.
+/// Combines the copies of `g` element by element into `x`, whose shards may be uneven. It chooses
+/// the copies as all_reduce does.
 ///
 /// It does not wait. Throws invalid_argument if the lengths differ or the two overlap other than in
 /// place, and what all_reduce throws.
-template <detail::replicated_range G, output_range X, detail::combines<G> Op>
-  requires detail::sharded_range<X> && std::is_same_v<range_value_t<X>, detail::copy_value_t<G>>
+template <replicated_range G, output_range X, replicated_operator<G> Op>
+  requires sharded_range<X> && std::is_same_v<range_value_t<X>, replicated_value_t<G>>
 void reduce_scatter(pool_base& pool, const G& g, X&& x, Op op,
                     const std::optional<partition>& used = {}) {
   using namespace detail;
@@ -25,29 +24,32 @@ void reduce_scatter(pool_base& pool, const G& g, X&& x, Op op,
   check_overlap("reduce_scatter", pieces, {copies, true});
   call.add_scatter<value_t<X>>(copies, 0, pieces, op);
   call.run("reduce_scatter");
+  call.note_combined(copies);
 }
 
 /// Combines the copies into that of device `root`, and leaves the others as they are.
 ///
 /// It does not wait. Throws invalid_argument if there is no such device, and what all_reduce
 /// throws.
-template <detail::writable_copies G, detail::combines<G> Op>
+template <writable_replicated G, replicated_operator<G> Op>
 void reduce(pool_base& pool, G&& g, Op op, std::size_t root,
             const std::optional<partition>& used = {}) {
   detail::collective_call call(pool, used ? &*used : nullptr);
   const detail::shards& copies = call.writable("reduce", g);
   detail::require_device(root, pool.size());
-  call.add_reduction<detail::copy_value_t<G>>(copies, 0, g.size(), op, copies, root);
+  call.add_reduction<replicated_value_t<G>>(copies, 0, g.size(), op, copies, root);
   call.run("reduce");
+  call.note_combined(copies);
+  copies.note_overwritten(detail::copy_state::content::combined, root);
 }
 
 /// Returns the combination of the copies, which is computed on the devices. They stay as they are.
 ///
 /// Waits for the result. Throws what all_reduce throws.
-template <detail::replicated_range G, detail::combines<G> Op>
-[[nodiscard]] std::vector<detail::copy_value_t<G>>
+template <replicated_range G, replicated_operator<G> Op>
+[[nodiscard]] std::vector<replicated_value_t<G>>
 reduce_to_host(pool_base& pool, const G& g, Op op, const std::optional<partition>& used = {}) {
-  return detail::filled_vector<detail::copy_value_t<G>>(g.size(), [&](void* result) {
+  return detail::filled_vector<replicated_value_t<G>>(g.size(), [&](void* result) {
     detail::reduce_to_memory(pool, g, op, used ? &*used : nullptr, result);
   });
 }
@@ -57,5 +59,4 @@ YOKE_ACCEPTS(reduce_scatter, "(pool, replicated, writable sharded_vector, op, us
 YOKE_ACCEPTS(reduce_to_host,
              "(pool, replicated or replicated_view, op, used), where op combines two elements.");
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

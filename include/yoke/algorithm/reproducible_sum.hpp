@@ -4,11 +4,7 @@
 #include <yoke/detail/cuda/exact_sum.hpp>
 #include <yoke/range/chunk_loop.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-template <class R>
-concept real_range = input_range<R> && is_floating<value_t<R>> && sizeof(value_t<R>) <= 8;
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class In, class Sum = exact_sum<value_t<In>>>
 Sum sum_exactly(pool_base& pool, const In& in) {
@@ -23,11 +19,14 @@ Sum sum_exactly(pool_base& pool, const In& in) {
   return total;
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
+
+/// A range of `float`, `double`, `__half` or `__nv_bfloat16`.
+template <class R>
+concept real_range =
+    input_range<R> && detail::is_floating<range_value_t<R>> && sizeof(range_value_t<R>) <= 8;
 
 /// Returns the exact sum of floating-point numbers, rounded once to nearest. So it has the same
 /// bits for every split, device count and backend. NaN, or infinities of both signs, give a quiet
@@ -35,7 +34,7 @@ inline namespace YOKE_ABI {
 ///
 /// A host range is streamed through the devices. Waits for the result. Throws what chunk_loop::run
 /// throws.
-template <detail::real_range In>
+template <real_range In>
 [[nodiscard]] range_value_t<In> reproducible_sum(pool_base& pool, const In& in) {
   return detail::sum_exactly(pool, in).rounded();
 }
@@ -43,5 +42,4 @@ template <detail::real_range In>
 YOKE_ACCEPTS(reproducible_sum,
              "(pool, range of float, double, __half or __nv_bfloat16)." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -3,8 +3,7 @@
 #include <yoke/detail/algorithm/scan.hpp>
 #include <yoke/detail/range/sink.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// What a scan by key knows of some consecutive elements. With this as its value, an ordinary scan
 /// finds the runs, so they cross chunks and devices with no further work.
@@ -35,6 +34,13 @@ struct join_key_spans {
   }
 };
 
+template <class K, class A>
+inline constexpr bool is_exact<key_span<K, A>> = is_exact<A>;
+
+template <class Equal, class Op, class K, class A>
+inline constexpr bool takes_any_value<join_key_spans<Equal, Op>, key_span<K, A>> =
+    takes_any_value<Equal, K> && takes_any_value<Op, A>;
+
 /// Writes element i from the span up to it, or for an exclusive scan from the span before it.
 template <bool Inclusive, class A, class Keys, class Out, class Join>
 struct write_run_total {
@@ -58,7 +64,8 @@ template <bool Inclusive, class T, class Keys, class Values, class Out, class Eq
 void scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out& out, T init,
                  Equal equal, Op op) {
   using K = value_t<Keys>;
-  using A = accumulator_t<T, Op>;
+  using S = scan_value_t<T, value_t<Values>, value_t<Out>, Op>;
+  using A = accumulator_t<S, Op>;
   using span = key_span<K, A>;
   builtin_loop loop(pool,
                     work_key::of<void(model_t<Keys>, model_t<Values>, model_t<Out>, T, Equal, Op)>(
@@ -66,7 +73,7 @@ void scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out& o
   const auto key_source = loop.reads(keys);
   const auto value_source = loop.reads(values);
   const auto target = loop.writes(out);
-  auto combine = returning<A>(accumulating<T>(op));
+  auto combine = returning<A>(accumulating<S>(op));
   using join_type = join_key_spans<callable<bool, portable_t<Equal>>, decltype(combine)>;
   const join_type join{returning<bool>(equal), combine};
   const auto keys_of = [&](const chunk& c) { return converted<K>(key_source(c)); };
@@ -76,36 +83,34 @@ void scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out& o
   const auto totals = [&](const chunk& c) {
     using writer =
         write_run_total<Inclusive, A, decltype(keys_of(c)), decltype(target(c)), join_type>;
-    return sink<span>(writer{keys_of(c), target(c), static_cast<A>(init), join});
+    return sink<span>(writer{keys_of(c), target(c), convert<A>(init), join});
   };
   std::optional<span> nothing;
   if (!Inclusive) nothing.emplace().is_empty = true;
   scan_chunks<Inclusive, span>(pool, loop, spans, totals, nothing, join);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// An inclusive scan of `values` that starts afresh wherever a key differs from the one before it.
 /// `op` need only be associative, and `out` may be `values` or `keys`.
 ///
 /// It streams, waits and throws as inclusive_scan does.
-template <input_range Keys, detail::readable Values, output_range Out,
-          detail::comparator<Keys> Equal = ::cuda::std::equal_to<>,
-          detail::binary_operator<range_value_t<Values>> Op = ::cuda::std::plus<>>
+template <input_range Keys, bindable_range Values, output_range Out,
+          range_comparator<Keys> Equal = ::cuda::std::equal_to<>,
+          binary_operator<range_value_t<Values>> Op = ::cuda::std::plus<>>
 void inclusive_scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out&& out,
                            Equal equal = {}, Op op = {}) {
   detail::scan_by_key<true>(pool, keys, values, out, range_value_t<Values>{}, equal, op);
 }
 
 /// The same for an exclusive scan: each run of equal keys starts from `init`, and is in its type.
-template <input_range Keys, detail::readable Values, output_range Out,
-          detail::element T = range_value_t<Values>,
-          detail::comparator<Keys> Equal = ::cuda::std::equal_to<>,
-          detail::binary_operator<T> Op = ::cuda::std::plus<>>
+template <input_range Keys, bindable_range Values, output_range Out,
+          storable T = range_value_t<Values>,
+          range_comparator<Keys> Equal = ::cuda::std::equal_to<>,
+          binary_operator<T> Op = ::cuda::std::plus<>>
 void exclusive_scan_by_key(pool_base& pool, const Keys& keys, const Values& values, Out&& out,
                            T init = {}, Equal equal = {}, Op op = {}) {
   detail::scan_by_key<false>(pool, keys, values, out, init, equal, op);
@@ -117,5 +122,4 @@ YOKE_ACCEPTS(exclusive_scan_by_key,
              "(pool, keys, values, writable range, init, equal, op), where equal compares two keys "
              "and op combines two values of the type of init." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

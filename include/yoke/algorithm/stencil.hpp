@@ -7,16 +7,14 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T, class U, class F, class... More>
 struct stencil_at;
 template <class T, class U, class F, class... More>
 struct stencil_2d_at;
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 namespace yoke {
 
@@ -30,7 +28,7 @@ public:
 
   /// The element `offset` places on, from -width to width.
   __host__ __device__ const T& operator[](std::ptrdiff_t offset) const {
-    assert(offset >= -width_ && offset <= width_ && "yoke: a stencil read past its width");
+    offset = detail::within_reach(offset, -width_, width_);
     return near_end_ != nullptr ? (*near_end_)[centre_ - near_end_->own + offset] : centre_[offset];
   }
   /// The position of the centre in the whole vector.
@@ -43,7 +41,7 @@ private:
   const detail::haloed_shard<T>* near_end_ = nullptr; // Null unless it may see past the shard.
   const T* centre_;
   std::size_t index_;
-  [[maybe_unused]] std::ptrdiff_t width_;
+  std::ptrdiff_t width_;
 };
 
 /// What a stencil sees of one element of a matrix.
@@ -52,8 +50,8 @@ class neighbours_2d {
 public:
   /// The element that many rows down and columns to the right, each from -radius to radius.
   __host__ __device__ const T& operator()(std::ptrdiff_t down, std::ptrdiff_t right) const {
-    assert(down >= -radius_ && down <= radius_ && right >= -radius_ && right <= radius_ &&
-           "yoke: a stencil read past its radius");
+    down = detail::within_reach(down, -radius_, radius_);
+    right = detail::within_reach(right, -radius_, radius_);
     return is_inner_ ? shard_->rows.own[(row_ + down) * shard_->width + column_ + right]
                      : (*shard_)(row_ + down, column_ + right);
   }
@@ -73,7 +71,7 @@ private:
   const detail::haloed_rows<T>* shard_;
   std::size_t first_row_;
   std::ptrdiff_t row_, column_;
-  [[maybe_unused]] std::ptrdiff_t radius_;
+  std::ptrdiff_t radius_;
   bool is_inner_; // Whether all that it may read lies within the shard.
 
   neighbours_2d() = default;
@@ -81,8 +79,7 @@ private:
 
 } // namespace yoke
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class F, class Around, class... More>
 __host__ __device__ auto call_with(const F& f, const Around& around,
@@ -141,24 +138,23 @@ struct stencil_at {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// out[i] = f(the neighbours of in[i]). `f` may read at most `width` elements to each side, which a
-/// debug build asserts. For a grid stored by rows, that is a row's length for five points, and one
-/// more for nine.
+/// debug build asserts. Any other build reads the farthest that is allowed. For a grid stored by
+/// rows, that is a row's length for five points, and one more for nine.
 ///
 /// `f` also gets element i of each of `more`, such as a right-hand side. `out` may be one of those.
 ///
 /// All are vectors on the devices, or slices of them. The halos travel while the interior of each
-/// shard is computed, and the call does not wait. Throws invalid_argument if the two overlap or do
-/// not line up, and capacity_error if there is no room for the halos.
-template <detail::sharded_range In, output_range Out, class F, detail::sharded_range... More>
-  requires detail::sharded_range<Out> &&
-           detail::functor<F, range_value_t<Out>, neighbours<range_value_t<In>>,
+/// shard is computed, and the call does not wait. An input that is split otherwise than `out` is
+/// copied first. Throws invalid_argument if `in` and `out` overlap or the lengths differ, and
+/// capacity_error if there is no room for the halos or those copies.
+template <sharded_range In, output_range Out, class F, sharded_range... More>
+  requires sharded_range<Out> &&
+           device_function<F, range_value_t<Out>, neighbours<range_value_t<In>>,
                            const range_value_t<More>&...>
 void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges ends, F f,
              const More&... more) {
@@ -167,23 +163,23 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
   using U = value_t<Out>;
   using step = stencil_at<T, U, callable<U, portable_t<F>>, value_t<More>...>;
   builtin_loop loop(pool, work_key::of<void(T, U, F)>("stencil"));
-  static_cast<void>(loop.reads(in));
-  static_cast<void>(loop.writes(out));
-  (static_cast<void>(loop.reads(more)), ...);
-  const shards &from = shards_of(in), &to = shards_of(out);
-  (require_lined_up("stencil", shards_of(more).partition, to.partition), ...);
-  run_stencil(loop, from, to, width, ends,
-              [&](shard& s, const halo_copies& borders, stencil_part part) {
-                const std::size_t d = s.device();
-                launch(s, part.count,
-                       step{borders.on<T>(d),
-                            reinterpret_cast<U*>(to.at(d)),
-                            from.partition.offset(d),
-                            width,
-                            part,
-                            returning<U>(f),
-                            {reinterpret_cast<const value_t<More>*>(shards_of(more).at(d))...}});
-              });
+  const shards& to = shards_of(out);
+  const auto compute = [&](const shards& from, const auto&... extra) {
+    run_stencil(loop, from, to, width, ends,
+                [&](shard& s, const halo_copies& borders, stencil_part part) {
+                  const std::size_t d = s.device();
+                  launch(s, part.count,
+                         step{borders.on<T>(d),
+                              reinterpret_cast<U*>(to.at(d)),
+                              from.partition.offset(d),
+                              width,
+                              part,
+                              returning<U>(f),
+                              {reinterpret_cast<const value_t<More>*>(extra.at(d))...}});
+                });
+  };
+  loop.add_shards(to, true);
+  compute(*stencil_input(loop, shards_of(in), to), *stencil_input(loop, shards_of(more), to)...);
 }
 
 /// out(r, c) = f(the neighbours of in(r, c), more(r, c)...). `f` may read at most `radius` rows and
@@ -192,32 +188,34 @@ void stencil(pool_base& pool, const In& in, Out&& out, std::size_t width, edges 
 /// It behaves as the stencil on vectors does, and also throws invalid_argument if the widths
 /// differ.
 template <class T, class U, class F, class... More>
-  requires detail::functor<F, U, neighbours_2d<T>, const More&...>
+  requires device_function<F, U, neighbours_2d<T>, const More&...>
 void stencil(pool_base& pool, const sharded_matrix<T>& in, sharded_matrix<U>& out,
              std::size_t radius, edges ends, F f, const sharded_matrix<More>&... more) {
   using namespace detail;
   using step = stencil_2d_at<T, U, callable<U, portable_t<F>>, More...>;
   builtin_loop loop(pool, work_key::of<void(T*, U, F)>("stencil"));
-  static_cast<void>(loop.reads(in));
-  static_cast<void>(loop.updates(out));
-  (static_cast<void>(loop.reads(more)), ...);
   for (const std::size_t width : {out.width(), more.width()...})
     if (width != in.width())
       throw invalid_argument(text({"stencil was given matrices of ", in.width(), " and ", width,
                                    " columns. They must have one shape."}));
-  const shards &from = access::inside(in), &to = access::inside(out);
-  run_stencil(loop, from, to, radius, ends,
-              [&](shard& s, const halo_copies& borders, stencil_part part) {
-                const std::size_t d = s.device();
-                launch(s, part.count * in.width(),
-                       step{{borders.on<T>(d), static_cast<std::ptrdiff_t>(in.width())},
-                            reinterpret_cast<U*>(to.at(d)),
-                            from.partition.offset(d),
-                            radius,
-                            part,
-                            returning<U>(f),
-                            {reinterpret_cast<const More*>(access::inside(more).at(d))...}});
-              });
+  const shards& to = shards_of_rows(out);
+  const auto compute = [&](const shards& from, const auto&... extra) {
+    run_stencil(loop, from, to, radius, ends,
+                [&](shard& s, const halo_copies& borders, stencil_part part) {
+                  const std::size_t d = s.device();
+                  launch(s, part.count * in.width(),
+                         step{{borders.on<T>(d), static_cast<std::ptrdiff_t>(in.width())},
+                              reinterpret_cast<U*>(to.at(d)),
+                              from.partition.offset(d),
+                              radius,
+                              part,
+                              returning<U>(f),
+                              {reinterpret_cast<const More*>(extra.at(d))...}});
+                });
+  };
+  loop.add_shards(to, true);
+  compute(*stencil_input(loop, shards_of_rows(in), to),
+          *stencil_input(loop, shards_of_rows(more), to)...);
 }
 
 YOKE_ACCEPTS(
@@ -226,5 +224,4 @@ YOKE_ACCEPTS(
     "sharded_view or a slice of one, and f takes a yoke::neighbours and an element of each of "
     "more; or all are a sharded_matrix, and f takes a yoke::neighbours_2d.");
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

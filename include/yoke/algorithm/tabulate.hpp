@@ -1,10 +1,9 @@
 #pragma once
 
 #include <yoke/detail/algorithm/transform.hpp>
-#include <yoke/detail/range/copies.hpp>
+#include <yoke/range/concepts.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T>
 struct progression {
@@ -15,17 +14,15 @@ struct progression {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// out[i] = f(i).
 ///
 /// A host range is streamed through the devices, and the call waits only for that. Throws what
 /// chunk_loop::run throws.
-template <output_range Out, detail::functor<range_value_t<Out>, std::size_t> F>
+template <output_range Out, device_function<range_value_t<Out>, std::size_t> F>
 void tabulate(pool_base& pool, Out&& out, F f) {
   detail::transform_range(pool, "tabulate", indices(std::size(out)), out, f);
 }
@@ -39,16 +36,30 @@ void fill(pool_base& pool, Out&& out, const range_value_t<Out>& value) {
 
 /// Sets every element of every copy to `value`. It does not wait. Throws invalid_argument if the
 /// buffer belongs to another pool.
-template <detail::writable_copies G>
-void fill(pool_base& pool, G&& g, const detail::copy_value_t<G>& value) {
+template <writable_replicated G>
+void fill(pool_base& pool, G&& g, const replicated_value_t<G>& value) {
   using namespace detail;
   if (g.size() == 0) return;
-  pool.each_device([&](shard& s) {
+  runtime& owner = runtime_of(pool);
+  const auto lock = owner.lock();
+  const shards& copies = copies_of(g);
+  copies.require_pool(owner);
+  copies.use(true);
+  copies.note_overwritten(copy_state::content::given);
+  const auto fill_copy = [&](shard& s) {
     on_backend(s, [&](auto on) {
-      transform_items(on, g.size(), g.on(s).data(), constant<copy_value_t<G>>{value},
-                      counting_iterator<>(0));
+      transform_items(on, g.size(), reinterpret_cast<replicated_value_t<G>*>(copies.at(s.device())),
+                      constant<replicated_value_t<G>>{value}, counting_iterator<>(0));
     });
-  });
+  };
+  owner.on_devices("fill", copies.partition, fill_copy, false);
+}
+
+/// Sets every element of a matrix or a ragged vector to `value`. It does not wait.
+template <row_container Rows>
+  requires output_range<decltype(std::declval<Rows&>().elements())>
+void fill(pool_base& pool, Rows&& rows, const range_value_t<decltype(rows.elements())>& value) {
+  yoke::fill(pool, rows.elements(), value);
 }
 
 /// out[i] = init + step * i. It waits and throws as tabulate does.
@@ -62,8 +73,7 @@ void sequence(pool_base& pool, Out&& out, range_value_t<Out> init = 0,
 YOKE_ACCEPTS(
     tabulate,
     "(pool, writable range, f), where f takes an index and returns an element." YOKE_RANGES);
-YOKE_ACCEPTS(fill, "(pool, writable range or replicated, value)." YOKE_RANGES);
+YOKE_ACCEPTS(fill, "(pool, writable range, matrix or replicated, value)." YOKE_RANGES);
 YOKE_ACCEPTS(sequence, "(pool, writable range of numbers, init, step)." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -3,21 +3,20 @@
 #include <yoke/detail/algorithm/transform.hpp>
 #include <yoke/views/zip.hpp>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// out[i] = f(in[i]). The two may be one range.
 ///
 /// Host ranges are streamed through the devices, and the call waits only if `out` is one. Throws
 /// invalid_argument if the lengths differ, and what chunk_loop::run throws.
-template <input_range In, output_range Out, detail::element_functor<range_value_t<Out>, In> F>
+template <input_range In, output_range Out, element_function<range_value_t<Out>, In> F>
 void transform(pool_base& pool, const In& in, Out&& out, F f) {
   detail::transform_range(pool, "transform", in, out, f);
 }
 
 /// out[i] = f(in1[i], in2[i]): the same over a zip of the two.
 template <input_range In1, input_range In2, output_range Out,
-          detail::element_functor<range_value_t<Out>, detail::zip_view<const In1&, const In2&>> F>
+          element_function<range_value_t<Out>, views::zip_t<In1, In2>> F>
 void transform(pool_base& pool, const In1& in1, const In2& in2, Out&& out, F f) {
   detail::transform_range(pool, "transform", views::zip(in1, in2), out, f);
 }
@@ -27,5 +26,4 @@ YOKE_ACCEPTS(
     "(pool, range, writable range, f) or (pool, range, range, writable range, f), where f takes an "
     "element, or each member of a zip, and returns one for the output." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <yoke/detail/algorithm/compaction.hpp>
-#include <yoke/detail/cpu/select.hpp>
-#include <yoke/detail/cuda/select.hpp>
+#include <yoke/algorithm/copy_if.hpp>
 #include <yoke/detail/range/runs.hpp>
+#include <yoke/views/slice.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class In>
 struct read_one {
@@ -28,29 +26,18 @@ void download_last(chunk& c, In in, seed<iter_value<In>>& last) {
   }
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-namespace yoke {
-inline namespace YOKE_ABI {
-
-/// Returns the first element of each run of equal neighbours, in order, as a new sharded_vector.
-/// For a zip it returns a std::tuple of vectors, one for each member.
-///
-/// A host range is streamed through the devices. Waits for the result. Throws capacity_error unless
-/// there is room for as many elements again, and what chunk_loop::run throws.
-template <input_range In, detail::comparator<In> Equal = ::cuda::std::equal_to<>>
-[[nodiscard]] detail::vectors_t<In> unique(pool_base& pool, const In& in, Equal equal = {}) {
-  using namespace detail;
+template <class In, class Equal>
+selection_t<In> unique_elements(pool_base& pool, const In& in, Equal equal) {
   builtin_loop loop(pool, work_key::of<void(model_t<In>, Equal)>("unique"));
   const auto source = loop.reads(in);
   const partition& split = loop.fixed_partition();
-  result_buffers_t<In> result(pool, split, "the result of unique");
+  result_buffers_t<In> result(pool, loop, split, "the result of unique");
 
   std::vector<seed<value_t<In>>> before(pool.size() +
                                         1); // The element ahead of each device's next chunk.
   if (is_spread(split)) {
-    pass_options borders = waiting_pass(true);
+    pass_options borders = untimed_pass();
+    borders.waits = true;
     borders.last_items = 1;
     loop.run([&](chunk& c) { download_last(c, source(c), before[c.device() + 1]); }, borders);
     for (std::size_t d = 1; d < pool.size(); ++d)
@@ -71,7 +58,71 @@ template <input_range In, detail::comparator<In> Equal = ::cuda::std::equal_to<>
   return result.finish(counts.totals());
 }
 
+struct equal_rows {
+  template <class T>
+  __host__ __device__ bool operator()(::cuda::std::span<T> a, ::cuda::std::span<T> b) const {
+    std::size_t i = 0;
+    while (i < a.size() && i < b.size() && a[i] == b[i])
+      ++i;
+    return i == a.size() && i == b.size();
+  }
+};
+
+template <class It, class Equal>
+struct flag_repeat {
+  It previous, own;
+  bool* is_repeat;
+  Equal equal;
+  __host__ __device__ void operator()(std::size_t i) const {
+    using T = iter_value<It>;
+    is_repeat[i] = equal(static_cast<T>(item(previous, i)), static_cast<T>(item(own, i)));
+  }
+};
+
+/// A row is a span of its own device's memory, so the row before a shard is brought to it whole.
+template <class In, class Equal>
+selection_t<In> unique_rows(pool_base& pool, const In& in, Equal equal) {
+  builtin_loop whole(pool, {"unique"});
+  static_cast<void>(whole.reads(in));
+  sharded_vector<bool> repeats(pool, whole.fixed_partition());
+  if (const std::size_t n = whole.size(); n > 1) {
+    builtin_loop loop(pool, work_key::of<void(model_t<In>, Equal)>("unique"));
+    const auto earlier = views::slice(in, 0, n - 1), later = views::slice(in, 1, n - 1);
+    const auto previous = loop.reads(earlier), own = loop.reads(later);
+    const auto flags = loop.writes(views::slice(repeats, 1, n - 1));
+    loop.run([&](chunk& c) {
+      launch(c, c.size(),
+             flag_repeat<iterator_t<const In>, callable<bool, portable_t<Equal>>>{
+                 previous(c), own(c), flags(c), returning<bool>(equal)});
+    });
+  }
+  return yoke::copy_if(pool, in, repeats, ::cuda::std::logical_not<bool>{});
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+
+namespace yoke::inline YOKE_ABI {
+
+/// Compares rows by their elements, and anything else with ==.
+template <class In>
+using default_equal_t = std::conditional_t<detail::kept_items<detail::iterator_t<In>>::are_rows,
+                                           detail::equal_rows, ::cuda::std::equal_to<>>;
+
+/// Returns the first element of each run of equal neighbours, in order, as a new sharded_vector.
+/// Rows and zips give what copy_if gives. By default, rows are equal if their elements are.
+///
+/// A host range is streamed through the devices. Waits for the result. Throws capacity_error unless
+/// there is room for as many elements again, and what chunk_loop::run throws.
+template <input_range In, range_comparator<In> Equal = default_equal_t<In>>
+[[nodiscard]] selection_t<In> unique(pool_base& pool, const In& in, Equal equal = {}) {
+  using namespace detail;
+  if constexpr (result_buffers_t<In>::has_rows) {
+    return unique_rows(pool, in, equal);
+  } else {
+    return unique_elements(pool, in, equal);
+  }
+}
+
 YOKE_ACCEPTS(unique, "(pool, range, equal), where equal compares two elements." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -11,8 +11,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Calls `part(range)` with this rank's share of `in`.
 template <class Key, class In, class Part>
@@ -48,38 +47,35 @@ T reduce_over(cluster_state& t, const char* label, const In& in, F f, T init, Op
   return T(parts.back().value);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Calls f for each element, and waits on every rank. Every rank must make the same calls in the
 /// same order. If one throws, they all do.
-template <input_range In, detail::element_functor<void, In, intent::update> F>
+template <input_range In, element_function<void, In, intent::update> F>
 void for_each(cluster& all, In&& in, F f) {
   detail::cluster_state& t = detail::access::inside(all);
   detail::on_own_part<F>(t, "for_each", in, [&](auto& range) { yoke::for_each(t.pool, range, f); });
 }
 
 /// Returns the same result on every rank. It waits and throws as for_each does.
-template <input_range In, detail::element T = range_value_t<In>,
-          detail::binary_operator<T> Op = ::cuda::std::plus<>>
+template <input_range In, storable T = range_value_t<In>,
+          binary_operator<T> Op = ::cuda::std::plus<>>
 [[nodiscard]] T reduce(cluster& all, const In& in, T init = {}, Op op = {}) {
   return detail::reduce_over(detail::access::inside(all), "reduce", in, detail::unchanged{}, init,
                              op);
 }
 
 /// As reduce, over f of each element.
-template <input_range In, detail::element T, detail::element_functor<T, In> F,
-          detail::binary_operator<T> Op>
+template <input_range In, storable T, element_function<T, In> F, binary_operator<T> Op>
 [[nodiscard]] T transform_reduce(cluster& all, const In& in, F f, T init, Op op) {
   return detail::reduce_over(detail::access::inside(all), "transform_reduce", in, f, init, op);
 }
 
 /// Returns the same bits as one device would, however the elements are spread over the ranks. It
 /// waits and throws as for_each does.
-template <detail::real_range In>
+template <real_range In>
 [[nodiscard]] range_value_t<In> reproducible_sum(cluster& all, const In& in) {
   detail::cluster_state& t = detail::access::inside(all);
   detail::exact_sum<range_value_t<In>> own{}, total{};
@@ -91,5 +87,4 @@ template <detail::real_range In>
   return total.rounded();
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -7,8 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 struct cluster_options {
   /// Ranks that give the same name share a machine. If it is empty, MPI's processor name is used.
@@ -114,5 +113,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

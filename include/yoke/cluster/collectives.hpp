@@ -12,8 +12,7 @@
 #include <span>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Combines ranks' host buffers in order. Each rank folds a slice, on a device, and shares it.
 class rank_combiner {
@@ -58,20 +57,20 @@ private:
     pool_.on_devices(
         "all_reduce: ranks", only_on(0, pool_.size()),
         [&](shard& s) {
-          device& d = access::device_of(s);
           const std::size_t length = rows.size() / row_count;
           const std::size_t stride =
               std::max<std::size_t>(
-                  std::min(d.mem.staging_bytes() / 4 / row_count, length) / element_bytes_, 1) *
+                  std::min(pool_.properties(0).staging_bytes / 4 / row_count, length) /
+                      element_bytes_,
+                  1) *
               element_bytes_;
           std::byte* const room = s.scratch<std::byte>(stride * row_count).data();
           for (std::size_t at = 0; at < length; at += stride) {
             const std::size_t bytes = std::min(stride, length - at);
             for (std::size_t r = 0; r < row_count; ++r)
               upload(s, room + r * stride, &rows[r * length + at], bytes);
-            fold_(d, d.main,
-                  fold_rows::evenly_spaced(room, row_count, stride, row_count, nullptr, room,
-                                           bytes / element_bytes_));
+            fold_(s.stream(), fold_rows::evenly_spaced(room, row_count, stride, row_count, nullptr,
+                                                       room, bytes / element_bytes_));
             download(s, result + at, room, bytes);
           }
         },
@@ -88,10 +87,33 @@ struct convert_element {
 
 template <class From, class To>
 void convert_copies(pool_base& pool, const From& from, To& to) {
-  pool.each_device([&](shard& s) {
-    s.for_each(from.size(), convert_element<copy_value_t<From>, copy_value_t<To>>{from.on(s).data(),
-                                                                                  to.on(s).data()});
-  });
+  runtime& owner = runtime_of(pool);
+  const auto lock = owner.lock();
+  const shards &source = copies_of(from), &target = copies_of(to);
+  source.require_pool(owner);
+  source.use(false);
+  target.use(true);
+  target.note_overwritten(copy_state::content::combined);
+  const auto convert_copy = [&](shard& s) {
+    launch(s, from.size(),
+           convert_element<replicated_value_t<From>, replicated_value_t<To>>{
+               reinterpret_cast<replicated_value_t<From>*>(source.at(s.device())),
+               reinterpret_cast<replicated_value_t<To>*>(target.at(s.device()))});
+  };
+  owner.on_devices("all_reduce: convert", target.partition, convert_copy, false);
+}
+
+/// Returns the partition with an item for each device of this rank whose copy of `g` counts.
+inline partition written_copies(const shards& g, bool has_run_anywhere) {
+  const byte_range range = g.logged_range();
+  std::pmr::vector<std::size_t> devices;
+  if (current_log(g).sources(range, devices, has_run_anywhere) != range.end)
+    throw invalid_argument("runs have written the parts of a buffer on different devices. Reduce "
+                           "each part as a views::slice, or pass the partition that run returned.");
+  std::vector<std::size_t> counts(g.data.size());
+  for (const std::size_t d : devices)
+    counts[d] = 1;
+  return partition(std::move(counts));
 }
 
 /// Writes `bytes` to every copy of `g` on this rank, and agrees that all ranks could.
@@ -100,49 +122,24 @@ void finish_copies(cluster_state& t, const std::string& call, G& g,
                    const std::vector<std::byte>& bytes) {
   t.ranks.together(call, [&] {
     access::inside(g).upload(bytes.data(), true);
+    access::inside(g).note_overwritten(copy_state::content::combined);
     t.pool.wait();
   });
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-namespace yoke {
-inline namespace YOKE_ABI {
-
-/// Leaves the same bits in every copy on every rank, combined in the order of the devices.
-/// `used` is what cluster::run returned: only devices that had items are read. It waits.
-template <detail::writable_copies G, detail::combines<G> Op>
-void all_reduce(cluster& all, G&& g, Op op, const std::optional<partition>& used = {}) {
-  using namespace detail;
-  using T = copy_value_t<G>;
-  cluster_state& t = access::inside(all);
-  const std::string call =
-      text({"all_reduce of ", g.size(), " elements of ", type_text<T>(), " by ",
-            operator_name(portable(op)), used && used->total() == 0 ? " from no device" : ""});
-  const bool stays_local = all.ranks() == 1 || (used && used->total() == 0);
-  if constexpr (is_widened<T, Op>) {
-    if (!stays_local) { // Each stage would round again, so all of them work on floats.
-      std::optional<replicated<float>> wide;
-      t.ranks.together(call, [&] { convert_copies(t.pool, g, wide.emplace(t.pool, g.size())); });
-      all_reduce(all, *wide, accumulating<T>(op), used);
-      return t.ranks.together(call, [&] {
-        convert_copies(t.pool, *wide, g);
-        t.pool.wait();
-      });
-    }
-  }
+/// Combines the copies of `g` on the devices that have items in each rank's `own()`.
+template <class G, class Op>
+void combine_ranks(cluster_state& t, const std::string& call, G& g, Op op,
+                   function_ref<partition()> own) {
+  using T = replicated_value_t<G>;
   std::vector<std::byte> bytes;
   bool gives = false;
   t.ranks.together(call, [&] {
-    access::inside(g).require_pool(runtime_of(t.pool));
-    const partition own = used ? t.own_part(*used) : runtime_of(t.pool).one_each();
-    if (stays_local) return all_reduce(t.pool, g, op, own);
+    const partition used = own();
     bytes.resize(g.size() * sizeof(T));
-    gives = own.total() > 0;
-    if (gives) reduce_to_memory(t.pool, g, op, &own, bytes.data());
+    gives = used.total() > 0;
+    if (gives) reduce_to_memory(t.pool, g, op, &used, bytes.data());
   });
-  if (stays_local) return;
 
   rank_combiner ranks(runtime_of(t.pool), sizeof(T), combine_fn_for<T>(op));
   gives = ranks.combine(*t.machine, bytes, gives);
@@ -150,17 +147,66 @@ void all_reduce(cluster& all, G&& g, Op op, const std::optional<partition>& used
   if (t.machine->rank() == 0) ranks.combine(*t.leaders, bytes, gives);
   if (t.ranks_by_machine.counts().size() > 1) t.machine->broadcast(bytes, 0);
   t.sent_bytes += ranks.sent_bytes;
+
   t.ranks.agree(call, ranks.thrown); // No rank may take a result that another could not finish.
   finish_copies(t, call, g, bytes);
 }
 
+} // namespace yoke::detail::inline YOKE_ABI
+
+namespace yoke::inline YOKE_ABI {
+
+/// Leaves the same bits in every copy on every rank, combined in the order of the devices. It
+/// waits.
+///
+/// It chooses the copies as the all_reduce of a pool does, from the runs of all ranks. `used`,
+/// which is what cluster::run returned, names them instead.
+template <writable_replicated G, replicated_operator<G> Op>
+void all_reduce(cluster& all, G&& g, Op op, const std::optional<partition>& used = {}) {
+  using namespace detail;
+  using T = replicated_value_t<G>;
+  cluster_state& t = access::inside(all);
+  const std::string call = text({"all_reduce of ", g.size(), " elements of ", type_text<T>(),
+                                 " by ", operator_name(portable(op)),
+                                 !used                ? ""
+                                 : used->total() == 0 ? " from no device"
+                                                      : " from given devices"});
+  if (all.ranks() == 1 || (used && used->total() == 0))
+    return t.ranks.together(call, [&] {
+      used ? all_reduce(t.pool, g, op, t.own_part(*used)) : all_reduce(t.pool, g, op);
+    });
+
+  bool has_run = false;
+  if (!used) {
+    t.ranks.together(
+        call, [&] { has_run = current_log(copies_of(g)).has_run(copies_of(g).logged_range()); });
+    has_run = partition(t.ranks.world.gather(std::size_t{has_run})).total() > 0;
+  }
+  const auto own = [&] {
+    copies_of(g).require_pool(runtime_of(t.pool));
+    return used ? t.own_part(*used) : written_copies(copies_of(g), has_run);
+  };
+  if constexpr (is_widened<T, Op>) { // Each stage would round again, so all of them work on floats.
+    std::optional<replicated<float>> wide;
+    t.ranks.together(call, [&] { convert_copies(t.pool, g, wide.emplace(t.pool, g.size())); });
+    combine_ranks(t, call, *wide, accumulating<T>(op), own);
+    t.ranks.together(call, [&] {
+      convert_copies(t.pool, *wide, g);
+      t.pool.wait();
+    });
+  } else {
+    combine_ranks(t, call, g, op, own);
+  }
+  copies_of(g).root->log->is_consulted = has_run;
+}
+
 /// Overwrites every copy on every rank with that of device `root` of the cluster. It waits.
-template <detail::writable_copies G>
+template <writable_replicated G>
 void broadcast(cluster& all, G&& g, std::size_t root = 0) {
   using namespace detail;
   cluster_state& t = access::inside(all);
-  const std::string call =
-      text({"broadcast of ", g.size() * sizeof(copy_value_t<G>), " bytes from device ", root});
+  const std::string call = text(
+      {"broadcast of ", g.size() * sizeof(replicated_value_t<G>), " bytes from device ", root});
   std::vector<std::byte> bytes;
   t.ranks.together(call, [&] {
     const shards& copies = access::inside(g);
@@ -180,5 +226,4 @@ void broadcast(cluster& all, G&& g, std::size_t root = 0) {
   finish_copies(t, call, g, bytes);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -1,21 +1,14 @@
 #pragma once
 
-#include <yoke/container/sharded_view.hpp>
-#include <yoke/detail/container/placement.hpp>
+#include <yoke/container/sharded_base.hpp>
 #include <yoke/detail/container/ragged_storage.hpp>
-#include <yoke/detail/range/iterators.hpp>
+#include <yoke/detail/kernel/iterators.hpp>
 
 #include <concepts>
 #include <memory>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-template <class R>
-concept offset_range =
-    number_range<R> &&
-    std::is_integral_v<std::remove_cvref_t<decltype(*std::begin(std::declval<const R&>()))>>;
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T, class Offset>
 struct ragged_row {
@@ -27,11 +20,15 @@ struct ragged_row {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
+
+/// A range of integers.
+template <class R>
+concept offset_range =
+    number_range<R> &&
+    std::is_integral_v<std::remove_cvref_t<decltype(*std::begin(std::declval<const R&>()))>>;
 
 /// One device's rows of a ragged_vector, as CUB's segmented algorithms and cuSPARSE take them.
 template <class T, class Offset = int>
@@ -56,84 +53,43 @@ struct ragged_span {
 ///
 /// It behaves as a sharded_vector of rows does, and lines up with vectors that have an element for
 /// each row. With 32-bit offsets one device holds under 2^31 values.
-template <detail::element T, std::signed_integral Offset = int>
+template <storable T, std::signed_integral Offset = int>
   requires(sizeof(Offset) == 4 || sizeof(Offset) == 8)
-class ragged_vector {
+class ragged_vector : public sharded_base<ragged_vector<T, Offset>, T, ragged_span<T, Offset>,
+                                          ragged_span<const T, Offset>> {
 public:
   using value_type = ::cuda::std::span<T>;
 
   /// Uploads `values`, of which row i has [offsets[i], offsets[i + 1]). Throws invalid_argument
   /// unless the offsets start at 0, never fall, and end at the number of values.
-  template <detail::host_range_of<T> R, detail::offset_range Offsets>
+  template <host_range_of<T> R, offset_range Offsets>
   ragged_vector(const pool_base& pool, const R& values, const Offsets& offsets) {
     workload rows;
     rows.cost_prefix = checked(offsets, std::size(values));
     rows.bytes_prefix = detail::totals_access::scaled(rows.cost_prefix, sizeof(T));
     rows.items = rows.cost_prefix.size() - 1;
     rows.bytes_per_item = rows.fixed_bytes = sizeof(Offset);
-    detail::place(detail::runtime_of(pool), rows,
+    detail::place(detail::runtime_of(pool), rows, true,
                   [&](const yoke::partition& where) { create(pool, rows.cost_prefix, where); });
-    assign(values);
+    this->assign(values);
   }
-  template <detail::host_range_of<T> R, detail::offset_range Offsets>
+  template <host_range_of<T> R, offset_range Offsets>
   ragged_vector(const pool_base& pool, const R& values, const Offsets& offsets,
                 const yoke::partition& rows) {
     create(pool, checked(offsets, std::size(values)), rows);
-    assign(values);
+    this->assign(values);
   }
-
-  /// Returns the number of rows.
-  [[nodiscard]] std::size_t size() const noexcept {
-    return storage_ ? storage_->partition.total() : 0;
-  }
-
-  /// Counts rows.
-  [[nodiscard]] const yoke::partition& partition() const { return inside().partition; }
 
   /// Returns the offsets of all rows, which can be a workload's `cost_prefix`.
-  [[nodiscard]] const running_totals& offsets() const { return inside().row_offsets; }
-
-  /// Returns the rows of the shard's items.
-  [[nodiscard]] ragged_span<T, Offset> on(const shard& s) {
-    return span_of<T>(s, detail::items_of(inside(), s));
-  }
-  [[nodiscard]] ragged_span<const T, Offset> on(const shard& s) const {
-    return span_of<const T>(s, detail::items_of(inside(), s));
-  }
-
-  /// Returns all the rows of that device, in any body.
-  [[nodiscard]] ragged_span<T, Offset> local(const shard& s) {
-    return span_of<T>(s, detail::whole_shard(inside(), s));
-  }
-  [[nodiscard]] ragged_span<const T, Offset> local(const shard& s) const {
-    return span_of<const T>(s, detail::whole_shard(inside(), s));
-  }
-
-  /// Returns all the values as one vector. The view is valid until the rows move.
-  [[nodiscard]] sharded_view<T> elements() { return detail::access::make<sharded_view<T>>(flat()); }
-  [[nodiscard]] sharded_view<const T> elements() const {
-    return detail::access::make<sharded_view<const T>>(flat());
-  }
-
-  /// Waits for the work on the vector, and returns all of its values.
-  [[nodiscard]] std::vector<T> to_host() const { return elements().to_host(); }
-
-  /// Overwrites the values. The rows keep their lengths.
-  template <detail::host_range_of<T> R>
-  void assign(const R& values) {
-    detail::shards::require_length(std::size(values), inside().values->partition.total());
-    storage_->values->upload(std::data(values), false);
-  }
+  [[nodiscard]] const running_totals& offsets() const { return this->inside().row_offsets; }
 
 private:
   friend detail::access;
-  static constexpr bool owns_shards = true, has_rows = true;
-  std::unique_ptr<detail::storage> storage_;
+  using base = typename ragged_vector::sharded_base;
+  friend base;
+  static constexpr const char* kind = "ragged_vector";
 
-  [[nodiscard]] detail::storage& inside() const {
-    if (!storage_) throw invalid_argument("this ragged_vector was moved from.");
-    return *storage_;
-  }
+  explicit ragged_vector(std::shared_ptr<detail::storage> filled) : base(std::move(filled)) {}
 
   static running_totals checked(running_totals offsets, std::size_t values) {
     if (offsets.empty())
@@ -152,31 +108,26 @@ private:
     const auto lock = detail::runtime_of(pool).lock();
     detail::require_devices(rows, pool.size());
     detail::totals_access::validate(offsets, rows.total(), "a ragged vector's offset");
-    storage_ = detail::ragged_storage(detail::access::inside(pool), offsets, rows, rows,
-                                      sizeof(Offset), sizeof(T), "a ragged vector");
-    storage_->join_layout();
+    *this = ragged_vector(detail::ragged_storage(detail::access::inside(pool), offsets, rows, rows,
+                                                 sizeof(Offset), sizeof(T), "a ragged vector"));
   }
 
   template <class U>
-  [[nodiscard]] ragged_span<U, Offset> span_of(const shard& s, detail::local_range rows) const {
-    return {detail::shard_of<U>(*storage_->values, s),
-            {reinterpret_cast<const Offset*>(storage_->at(s.device(), rows.first)),
-             rows.count + (rows.count > 0 ? 1 : 0)}};
+  [[nodiscard]] ragged_span<U, Offset> take(const shard& s, detail::local_range rows) const {
+    rows.count += rows.count > 0 ? 1 : 0;
+    return {detail::shard_of<U>(*this->storage_->values, s),
+            detail::take<const Offset>(this->inside(), s, rows)};
   }
 
-  [[nodiscard]] detail::shards flat() const { return *inside().values; }
-
   template <bool Writes, class U = std::conditional_t<Writes, T, const T>>
-  [[nodiscard]] auto rows_from(std::size_t device, std::byte* start) const {
-    return detail::tabulated<::cuda::std::span<U>>(
-        detail::ragged_row<U, Offset>{reinterpret_cast<U*>(storage_->values->at(device)),
-                                      reinterpret_cast<const Offset*>(start)});
+  [[nodiscard]] auto rows_from(std::byte* start, std::byte* values) const {
+    return detail::tabulated<::cuda::std::span<U>>(detail::ragged_row<U, Offset>{
+        reinterpret_cast<U*>(values), reinterpret_cast<const Offset*>(start)});
   }
 };
 
-template <detail::host_range R, class Offsets, class... Where>
+template <host_range R, class Offsets, class... Where>
 ragged_vector(const pool_base&, const R&, const Offsets&, Where...)
-    -> ragged_vector<std::remove_const_t<detail::pointee_t<const R>>>;
+    -> ragged_vector<std::remove_const_t<host_element_t<const R>>>;
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

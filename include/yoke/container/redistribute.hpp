@@ -2,35 +2,42 @@
 
 #include <yoke/container/sharded_vector.hpp>
 #include <yoke/detail/container/ragged_storage.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/compilation.hpp>
 
 #include <algorithm>
 #include <memory>
 #include <span>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-/// A sharded_vector, a sharded_matrix or a ragged_vector.
-template <class X>
-concept owning_container = access::owns_shards<X>;
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Adds to `e` the copies that bring elements [first, first + count) of `from` to one target.
-YOKE_ON_DEMAND
 void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
                   flow::target to);
 
+/// Adds the copies that fill each shard of `to` with the elements of `from` that `where` gives its
+/// device. A device on which `to` has no elements gets none.
+inline void gather_shards(exchange& e, const shards& from, const shards& to,
+                          const partition& where) {
+  for (std::size_t d = 0; d < to.data.size(); ++d)
+    gather_range(e, from, where.offset(d), to.partition.counts()[d], {d, to.at(d)});
+}
+
 /// Moves each vector to its `next` partition. If it throws, none has moved.
-YOKE_ON_DEMAND
 void move_vectors(runtime& pool, std::span<storage* const> vectors,
                   std::span<const partition> next);
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
+
+/// A sharded_vector, a sharded_matrix or a ragged_vector.
+template <class X>
+concept owning_container = detail::access::owns_shards<X>;
+
+/// A sharded_matrix or a ragged_vector.
+template <class X>
+concept row_container = detail::access::has_rows<std::remove_cvref_t<X>>;
 
 /// Moves a vector's elements, or the rows of a matrix or a ragged vector, to the partition `where`,
 /// keeping their order. It does not wait.
@@ -39,7 +46,7 @@ inline namespace YOKE_ABI {
 /// capacity_error. Throws invalid_argument if `where` does not suit the pool and the vector's
 /// length, or if the vector belongs to another pool. The vector is then unchanged.
 template <class T, template <class...> class Container, class... Rest>
-  requires detail::owning_container<Container<T, Rest...>>
+  requires owning_container<Container<T, Rest...>>
 void redistribute(pool_base& pool, Container<T, Rest...>& x, const partition& where) {
   detail::runtime& runtime = detail::runtime_of(pool);
   const auto lock = runtime.lock();
@@ -53,17 +60,14 @@ void redistribute(pool_base& pool, Container<T, Rest...>& x, const partition& wh
   detail::move_vectors(runtime, {&vector, 1}, {&where, 1});
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
-YOKE_INLINE_ON_DEMAND
-void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
-                  flow::target to) {
+YOKE_INLINE void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
+                              flow::target to) {
   for (std::size_t d = 0; d < from.data.size(); ++d) {
     const std::size_t begin = std::max(first, from.partition.offset(d)),
                       end = std::min(first + count, from.partition.offset(d + 1));
@@ -82,15 +86,10 @@ inline partition changed_shards(const partition& now, const partition& next) {
   return partition(std::move(counts));
 }
 
-YOKE_INLINE_ON_DEMAND
-void move_vectors(runtime& pool, std::span<storage* const> vectors,
-                  std::span<const partition> next) {
+YOKE_INLINE void move_vectors(runtime& pool, std::span<storage* const> vectors,
+                              std::span<const partition> next) {
   std::vector<std::unique_ptr<storage>> fresh;
   exchange copies;
-  const auto fill = [&](const storage& old, const storage& made, const partition& where) {
-    for (std::size_t d = 0; d < pool.size(); ++d)
-      gather_range(copies, old, where.offset(d), made.partition.counts()[d], {d, made.at(d)});
-  };
   for (std::size_t v = 0; v < vectors.size(); ++v) {
     const storage& old = *vectors[v];
     const partition changed = changed_shards(old.partition, next[v]);
@@ -102,12 +101,12 @@ void move_vectors(runtime& pool, std::span<storage* const> vectors,
           *fresh.emplace_back(ragged_storage(old.owner, old.row_offsets, next[v], changed,
                                              old.element_bytes, values.element_bytes, what));
       made.next_values = values_of_rows(old.row_offsets, next[v]);
-      fill(values, *made.values, made.next_values);
+      gather_shards(copies, values, *made.values, made.next_values);
     } else {
-      fill(old,
-           *fresh.emplace_back(
-               std::make_unique<storage>(old.owner, changed, old.element_bytes, what)),
-           next[v]);
+      gather_shards(copies, old,
+                    *fresh.emplace_back(
+                        std::make_unique<storage>(old.owner, changed, old.element_bytes, what)),
+                    next[v]);
     }
     fresh.back()->join_layout(old, next[v]);
   }
@@ -116,6 +115,5 @@ void move_vectors(runtime& pool, std::span<storage* const> vectors,
     vectors[v]->adopt(*fresh[v], next[v]);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

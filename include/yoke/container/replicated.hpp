@@ -2,7 +2,7 @@
 
 #include <yoke/container/no_init.hpp>
 #include <yoke/container/sharded_view.hpp>
-#include <yoke/detail/container/storage.hpp>
+#include <yoke/detail/container/copy_access.hpp>
 
 #include <cuda/std/span>
 
@@ -10,32 +10,14 @@
 #include <memory>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-template <class T>
-::cuda::std::span<T> copy_on(const shards& x, const shard& s) {
-  x.require_pool(s);
-  return span_at(reinterpret_cast<T*>(x.at(s.device())), x.partition.counts()[0]);
-}
-
-template <class T>
-std::vector<T> copy_to_host(const shards& x, std::size_t device) {
-  return x.to_vector<T>(only_on(device, x.data.size(), x.partition.counts()[0]));
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// A full copy of one buffer on each device of a pool, such as weights, gradients or a table. It
 /// may outlive the pool.
 ///
 /// The constructors fill the elements in stream order, and throw capacity_error if a copy does not
 /// fit. Once it has been moved from, all of its functions but `size` throw invalid_argument.
-template <detail::element T>
+template <storable T>
 class replicated {
 public:
   using value_type = T;
@@ -47,12 +29,14 @@ public:
 
   /// Makes copies of `n` uninitialised elements.
   replicated(const pool_base& pool, std::size_t n, no_init_t /*tag*/)
-      : storage_(std::make_unique<detail::storage>(detail::access::inside(pool),
+      : storage_(std::make_shared<detail::storage>(detail::access::inside(pool),
                                                    partition(std::vector(pool.size(), n)),
-                                                   sizeof(T), "a replicated buffer")) {}
+                                                   sizeof(T), "a replicated buffer")) {
+    storage_->start_log(detail::copy_state::content::blank);
+  }
 
   /// Uploads `values` to every device. They may be changed or freed as soon as this returns.
-  template <detail::host_range_of<T> R>
+  template <host_range_of<T> R>
   replicated(const pool_base& pool, const R& values)
       : replicated(pool, std::size(values), no_init) {
     assign(values);
@@ -64,6 +48,9 @@ public:
   }
 
   /// Returns the copy on the shard's device. Throws invalid_argument for a shard of another pool.
+  ///
+  /// A run that takes a writable span counts as writing all of it, which tells all_reduce what to
+  /// combine. To write a part, take the span of a views::slice.
   [[nodiscard]] ::cuda::std::span<T> on(const shard& s) { return detail::copy_on<T>(inside(), s); }
   [[nodiscard]] ::cuda::std::span<const T> on(const shard& s) const {
     return detail::copy_on<const T>(inside(), s);
@@ -77,7 +64,7 @@ public:
 
   /// Overwrites every copy in stream order. `values` may be changed or freed as soon as this
   /// returns. Throws invalid_argument if the lengths differ.
-  template <detail::host_range_of<T> R>
+  template <host_range_of<T> R>
   void assign(const R& values) {
     detail::shards::require_length(std::size(values), inside().partition.counts()[0]);
     storage_->upload(std::data(values), true);
@@ -86,29 +73,26 @@ public:
 private:
   friend detail::access;
 
-  std::unique_ptr<detail::storage> storage_;
+  detail::storage_handle storage_;
 
-  [[nodiscard]] detail::storage& inside() const {
-    if (!storage_) throw invalid_argument("this replicated was moved from.");
-    return *storage_;
-  }
+  [[nodiscard]] detail::storage& inside() const { return storage_.checked("replicated"); }
 };
 
-template <detail::host_range R>
-replicated(const pool_base&, const R&)
-    -> replicated<std::remove_const_t<detail::pointee_t<const R>>>;
+template <host_range R>
+replicated(const pool_base&, const R&) -> replicated<std::remove_const_t<host_element_t<const R>>>;
 
 /// Your own buffers of one length, one on each device, for use in collectives. It owns and copies
-/// nothing. Its functions behave as those of `replicated` do.
+/// nothing. Its functions behave as those of `replicated` do. A views::slice of a `replicated` is
+/// such a view too.
 template <class T>
-  requires detail::element<std::remove_const_t<T>>
+  requires storable<std::remove_const_t<T>>
 class replicated_view {
 public:
   using value_type = std::remove_const_t<T>;
 
   /// Takes one buffer for each device, in the pool's order. Throws invalid_argument if their number
   /// is wrong, their lengths differ, or one is not in its device's memory.
-  template <detail::buffers_of<T> Buffers>
+  template <buffers_of<T> Buffers>
   replicated_view(const pool_base& pool, Buffers&& buffers)
       : replicated_view(detail::view_buffers<T>(pool, buffers)) {}
   /// Does the same for raw pointers: `{{pointer0, count}, {pointer1, count}}`.
@@ -126,22 +110,23 @@ public:
 private:
   friend detail::access;
 
-  detail::shards shards_;
+  detail::view_handle storage_;
 
-  explicit replicated_view(detail::shards buffers) : shards_(std::move(buffers)) {
-    if (detail::any_where(shards_.partition.counts(), [&](std::size_t n) { return n != size(); }))
+  explicit replicated_view(std::shared_ptr<const detail::window> seen)
+      : storage_(std::move(seen)) {}
+  explicit replicated_view(const std::shared_ptr<detail::storage>& theirs)
+      : storage_(std::make_shared<detail::window>(
+            theirs, detail::window::extent{detail::window::unit::copies})) {
+    if (std::ranges::any_of(theirs->partition.counts(), [&](std::size_t n) { return n != size(); }))
       throw invalid_argument("the buffers of a replicated_view must have one length, but have " +
-                             detail::partition_text(shards_.partition) + ".");
+                             detail::partition_text(theirs->partition) + ".");
+    theirs->start_log(detail::copy_state::content::unknown);
   }
 
-  [[nodiscard]] const detail::shards& inside() const {
-    if (!shards_.owner) throw invalid_argument("this view was moved from.");
-    return shards_;
-  }
+  [[nodiscard]] const detail::shards& inside() const { return storage_.checked()->get(); }
 };
 
 template <class Buffers>
-replicated_view(const pool_base&, Buffers&&) -> replicated_view<detail::buffer_element_t<Buffers>>;
+replicated_view(const pool_base&, Buffers&&) -> replicated_view<buffer_element_t<Buffers>>;
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -1,17 +1,15 @@
 #pragma once
 
 #include <yoke/container/no_init.hpp>
-#include <yoke/container/sharded_view.hpp>
-#include <yoke/detail/container/placement.hpp>
-#include <yoke/detail/range/iterators.hpp>
+#include <yoke/container/sharded_base.hpp>
+#include <yoke/detail/kernel/iterators.hpp>
 
 #include <cuda/std/mdspan>
 
 #include <memory>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T>
 struct matrix_row {
@@ -22,11 +20,9 @@ struct matrix_row {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Rows that lie one after another. `m(row, column)` is an element, and `m.extent(0)` counts rows.
 template <class T>
@@ -37,97 +33,55 @@ using matrix_span = ::cuda::std::mdspan<T, ::cuda::std::dextents<std::size_t, 2>
 ///
 /// It behaves as a sharded_vector of rows does, and lines up with vectors that have an element for
 /// each row. Its constructors also throw invalid_argument if the width is 0.
-template <detail::element T>
-class sharded_matrix {
+template <storable T>
+class sharded_matrix
+    : public sharded_base<sharded_matrix<T>, T, matrix_span<T>, matrix_span<const T>> {
 public:
   using value_type = ::cuda::std::span<T>;
 
   /// Makes rows whose bytes are zero.
   sharded_matrix(const pool_base& pool, std::size_t rows, std::size_t width)
       : sharded_matrix(pool, rows, width, no_init) {
-    storage_->zero();
+    this->storage_->zero();
   }
   sharded_matrix(const pool_base& pool, yoke::partition rows, std::size_t width)
       : sharded_matrix(pool, std::move(rows), width, no_init) {
-    storage_->zero();
+    this->storage_->zero();
   }
 
   /// Makes uninitialised rows.
   sharded_matrix(const pool_base& pool, std::size_t rows, std::size_t width, no_init_t /*tag*/) {
-    detail::place(pool, rows, row_bytes(width), [&](yoke::partition where) {
+    detail::place(pool, rows, row_bytes(width), true, [&](yoke::partition where) {
       *this = sharded_matrix(pool, std::move(where), width, no_init);
     });
   }
   sharded_matrix(const pool_base& pool, yoke::partition rows, std::size_t width, no_init_t /*tag*/)
-      : storage_(std::make_unique<detail::storage>(detail::access::inside(pool), std::move(rows),
-                                                   row_bytes(width), "a new matrix")) {
-    const auto lock = storage_->owner->lock();
-    storage_->join_layout();
-  }
+      : sharded_matrix(std::make_shared<detail::storage>(
+            detail::access::inside(pool), std::move(rows), row_bytes(width), "a new matrix")) {}
 
   /// Uploads `values`, which hold one row after another. Throws invalid_argument unless they are a
   /// whole number of rows.
-  template <detail::host_range_of<T> R>
+  template <host_range_of<T> R>
   sharded_matrix(const pool_base& pool, const R& values, std::size_t width)
       : sharded_matrix(pool, rows_in(std::size(values), width), width, no_init) {
-    assign(values);
+    this->assign(values);
   }
-  template <detail::host_range_of<T> R>
+  template <host_range_of<T> R>
   sharded_matrix(const pool_base& pool, const R& values, std::size_t width, yoke::partition rows)
       : sharded_matrix(pool, std::move(rows), width, no_init) {
-    assign(values);
+    this->assign(values);
   }
 
-  /// Returns the number of rows.
-  [[nodiscard]] std::size_t size() const noexcept {
-    return storage_ ? storage_->partition.total() : 0;
-  }
-  [[nodiscard]] std::size_t width() const { return inside().element_bytes / sizeof(T); }
-
-  /// Counts rows.
-  [[nodiscard]] const yoke::partition& partition() const { return inside().partition; }
-
-  /// Returns the rows of the shard's items.
-  [[nodiscard]] matrix_span<T> on(const shard& s) {
-    return span_of<T>(s, detail::items_of(inside(), s));
-  }
-  [[nodiscard]] matrix_span<const T> on(const shard& s) const {
-    return span_of<const T>(s, detail::items_of(inside(), s));
-  }
-
-  /// Returns all the rows of that device, in any body.
-  [[nodiscard]] matrix_span<T> local(const shard& s) {
-    return span_of<T>(s, detail::whole_shard(inside(), s));
-  }
-  [[nodiscard]] matrix_span<const T> local(const shard& s) const {
-    return span_of<const T>(s, detail::whole_shard(inside(), s));
-  }
-
-  /// Returns all the elements as one vector, for algorithms that know nothing of rows. The view is
-  /// valid until the rows move.
-  [[nodiscard]] sharded_view<T> elements() { return detail::access::make<sharded_view<T>>(flat()); }
-  [[nodiscard]] sharded_view<const T> elements() const {
-    return detail::access::make<sharded_view<const T>>(flat());
-  }
-
-  /// Waits for the work on the matrix, and returns one row after another.
-  [[nodiscard]] std::vector<T> to_host() const { return elements().to_host(); }
-
-  template <detail::host_range_of<T> R>
-  void assign(const R& values) {
-    detail::shards::require_length(std::size(values), size() * width());
-    storage_->upload(std::data(values), false);
-  }
+  [[nodiscard]] std::size_t width() const { return this->inside().element_bytes / sizeof(T); }
 
 private:
   friend detail::access;
-  static constexpr bool owns_shards = true, has_rows = true;
-  std::unique_ptr<detail::storage> storage_; // Each of its elements is a row.
+  using base = typename sharded_matrix::sharded_base;
+  friend base;
+  static constexpr const char* kind = "sharded_matrix";
 
-  [[nodiscard]] detail::storage& inside() const {
-    if (!storage_) throw invalid_argument("this sharded_matrix was moved from.");
-    return *storage_;
-  }
+  /// Each element of the storage is a row.
+  explicit sharded_matrix(std::shared_ptr<detail::storage> filled) : base(std::move(filled)) {}
 
   static std::size_t row_bytes(std::size_t width) {
     if (width == 0) throw invalid_argument("a matrix's width is 0. It must be at least 1.");
@@ -142,28 +96,19 @@ private:
   }
 
   template <class U>
-  [[nodiscard]] matrix_span<U> span_of(const shard& s, detail::local_range rows) const {
-    return matrix_span<U>(reinterpret_cast<U*>(storage_->at(s.device(), rows.first)), rows.count,
-                          width());
-  }
-
-  [[nodiscard]] detail::shards flat() const {
-    detail::shards all = inside();
-    all.partition = all.partition * width();
-    all.element_bytes = sizeof(T);
-    return all;
+  [[nodiscard]] matrix_span<U> take(const shard& s, detail::local_range rows) const {
+    return matrix_span<U>(detail::take<U>(this->inside(), s, rows).data(), rows.count, width());
   }
 
   template <bool Writes, class U = std::conditional_t<Writes, T, const T>>
-  [[nodiscard]] auto rows_from(std::size_t /*device*/, std::byte* start) const {
+  [[nodiscard]] auto rows_from(std::byte* start, std::byte* /*values*/) const {
     return detail::tabulated<::cuda::std::span<U>>(
         detail::matrix_row<U>{reinterpret_cast<U*>(start), width()});
   }
 };
 
-template <detail::host_range R, class... Where>
+template <host_range R, class... Where>
 sharded_matrix(const pool_base&, const R&, std::size_t, Where...)
-    -> sharded_matrix<std::remove_const_t<detail::pointee_t<const R>>>;
+    -> sharded_matrix<std::remove_const_t<host_element_t<const R>>>;
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

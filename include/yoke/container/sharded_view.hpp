@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/detail/container/storage.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/container/window.hpp>
+#include <yoke/detail/util/compilation.hpp>
 
 #include <cuda/std/span>
 
@@ -10,8 +10,7 @@
 #include <type_traits>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T>
 T* raw_pointer(T* pointer) {
@@ -22,20 +21,12 @@ auto raw_pointer(const Fancy& pointer) -> decltype(pointer.get()) {
   return pointer.get();
 }
 
-template <class Buffers>
-using buffer_element_t =
-    std::remove_pointer_t<decltype(raw_pointer(std::begin(std::declval<Buffers&>())->data()))>;
-
-/// One buffer for each device: spans, thrust::device_vectors, or anything with data() and size().
-template <class Buffers, class T>
-concept buffers_of = std::is_same_v<const buffer_element_t<Buffers>, const T> &&
-                     std::is_convertible_v<buffer_element_t<Buffers>*, T*>;
-
 /// Throws invalid_argument unless the view has one buffer for each device, in that device's memory.
 void require_own_buffers(const shards& view);
 
 template <class T, class Buffers>
-shards view_buffers(const pool_base& pool, Buffers& buffers) {
+std::shared_ptr<storage> view_buffers(const pool_base& pool, Buffers& buffers) {
+  const auto lock = runtime_of(pool).lock();
   shards view{access::inside(pool), {}, sizeof(T)};
   std::vector<std::size_t> counts;
   for (auto& b : buffers) {
@@ -45,7 +36,7 @@ shards view_buffers(const pool_base& pool, Buffers& buffers) {
   }
   view.partition = partition(std::move(counts));
   require_own_buffers(view);
-  return view;
+  return std::make_shared<storage>(std::move(view));
 }
 
 /// Some consecutive elements of one device's shard.
@@ -73,87 +64,98 @@ inline local_range items_of(const shards& x, const shard& s) {
         text({"a vector split ", partition_text(x.partition),
               " does not line up with the running split ", partition_text(*place.partition),
               ". Use pool.run(x.partition(), body), or move it with yoke::redistribute."}));
+  context_of(s).line_up_with(
+      std::shared_ptr<const partition>(x.root->weak_from_this().lock(), &x.root->partition));
   const std::size_t row = place.begin - place.first - place.partition->offset(s.device());
   return {row * width, place.size * width};
 }
 
+/// Returns those elements for a body, which it orders after the background work on them.
 template <class T>
-::cuda::std::span<T> rows_of(const shards& x, const shard& s) {
-  const auto [first, count] = items_of(x, s);
-  return span_at(reinterpret_cast<T*>(x.at(s.device(), first)), count);
+::cuda::std::span<T> take(const shards& x, const shard& s, local_range part) {
+  std::byte* const first = x.at(s.device(), part.first);
+  context_of(s).use({first, part.count * x.element_bytes, !std::is_const_v<T>});
+  return span_at(reinterpret_cast<T*>(first), part.count * x.element_bytes / sizeof(T));
 }
 
 template <class T>
 ::cuda::std::span<T> shard_of(const shards& x, const shard& s) {
-  const std::size_t count = whole_shard(x, s).count;
-  return span_at(reinterpret_cast<T*>(x.at(s.device())), count);
+  return take<T>(x, s, whole_shard(x, s));
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
+
+/// The elements of each buffer in a list of buffers.
+template <class Buffers>
+using buffer_element_t = std::remove_pointer_t<decltype(detail::raw_pointer(
+    std::begin(std::declval<Buffers&>())->data()))>;
+
+/// One buffer for each device: spans, thrust::device_vectors, or anything with data() and size().
+template <class Buffers, class T>
+concept buffers_of = std::is_same_v<const buffer_element_t<Buffers>, const T> &&
+                     std::is_convertible_v<buffer_element_t<Buffers>*, T*>;
 
 /// Your own buffers, one on each device, seen as one vector. It owns and copies nothing. Its
 /// functions behave as those of `sharded_vector` do.
 ///
-/// Use pool_base::order_after to order the pool's work after your own streams that use the buffers.
+/// The pool's work is ordered with the default stream. For streams of your own that use the
+/// buffers, call pool_base::order_after and order_before.
+///
+/// The `elements()` of a matrix or a ragged vector are such a view too. That follows its container,
+/// and throws invalid_argument once the container's memory is gone.
 template <class T>
-  requires detail::element<std::remove_const_t<T>>
+  requires storable<std::remove_const_t<T>>
 class sharded_view {
 public:
   using value_type = std::remove_const_t<T>;
 
   /// Takes one buffer for each device, in the pool's order. Some may be empty. Throws
   /// invalid_argument if their number is wrong, or one is not in its device's memory.
-  template <detail::buffers_of<T> Buffers>
+  template <buffers_of<T> Buffers>
   sharded_view(const pool_base& pool, Buffers&& buffers)
-      : shards_(detail::view_buffers<T>(pool, buffers)) {}
+      : sharded_view(detail::view_buffers<T>(pool, buffers)) {}
   /// Does the same for raw pointers: `{{pointer0, count0}, {pointer1, count1}}`.
   sharded_view(const pool_base& pool, std::initializer_list<::cuda::std::span<T>> buffers)
-      : shards_(detail::view_buffers<T>(pool, buffers)) {}
+      : sharded_view(detail::view_buffers<T>(pool, buffers)) {}
 
-  [[nodiscard]] std::size_t size() const noexcept { return shards_.partition.total(); }
-  [[nodiscard]] const yoke::partition& partition() const noexcept { return shards_.partition; }
+  [[nodiscard]] std::size_t size() const { return storage_ ? partition().total() : 0; }
+  [[nodiscard]] const yoke::partition& partition() const { return inside().partition; }
   [[nodiscard]] ::cuda::std::span<T> on(const shard& s) const {
-    return detail::rows_of<T>(inside(), s);
+    return detail::take<T>(inside(), s, detail::items_of(inside(), s));
   }
   [[nodiscard]] ::cuda::std::span<T> local(const shard& s) const {
     return detail::shard_of<T>(inside(), s);
   }
 
   [[nodiscard]] std::vector<value_type> to_host() const {
-    return inside().template to_vector<value_type>(shards_.partition);
+    return inside().template to_vector<value_type>(partition());
   }
 
 private:
   friend detail::access;
 
-  detail::shards shards_;
+  detail::view_handle storage_;
 
-  explicit sharded_view(detail::shards elements) : shards_(std::move(elements)) {}
+  explicit sharded_view(std::shared_ptr<const detail::window> seen) : storage_(std::move(seen)) {}
+  explicit sharded_view(std::shared_ptr<detail::storage> theirs)
+      : storage_(std::make_shared<detail::window>(std::move(theirs), detail::window::extent{})) {}
 
-  [[nodiscard]] const detail::shards& inside() const {
-    if (!shards_.owner) throw invalid_argument("this view was moved from.");
-    return shards_;
-  }
+  [[nodiscard]] const detail::shards& inside() const { return storage_.checked()->get(); }
 };
 
 template <class Buffers>
-sharded_view(const pool_base&, Buffers&&) -> sharded_view<detail::buffer_element_t<Buffers>>;
+sharded_view(const pool_base&, Buffers&&) -> sharded_view<buffer_element_t<Buffers>>;
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 YOKE_INLINE void require_own_buffers(const shards& view) {
   runtime& pool = *view.owner;
-  const auto lock = pool.lock();
   if (view.data.size() != pool.size())
     throw invalid_argument(text({"a view was given ", view.data.size(), " buffers for ",
                                  pool.size(), " devices. Give one for each, empty if need be."}));
@@ -173,6 +175,5 @@ YOKE_INLINE void require_own_buffers(const shards& view) {
   }
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

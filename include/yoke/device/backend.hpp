@@ -38,6 +38,8 @@
 #define __device__ // NOLINT(bugprone-reserved-identifier)
 #endif
 
+#include <concepts>
+
 struct CUstream_st; // NOLINT(readability-identifier-naming): CUDA's own.
 
 namespace yoke {
@@ -45,12 +47,16 @@ namespace yoke {
 /// cudaStream_t, under a name that needs no CUDA. A CPU device's is null.
 using stream_handle = CUstream_st*;
 
+/// A cuda::stream_ref, or anything else whose `get()` returns a cudaStream_t.
+template <class S>
+concept stream_reference = requires(const S& stream) {
+  { stream.get() } -> std::same_as<stream_handle>;
+};
+
 } // namespace yoke
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 inline constexpr bool has_gpu = YOKE_HAS_GPU, has_cpu = YOKE_HAS_CPU;
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/device/backend.hpp>
 #include <yoke/plan/device_info.hpp>
 
 #include <vector>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Returns every visible GPU, followed by the CPU if the backend can use it. A missing driver or
 /// GPU is not an error: the list is just shorter.
@@ -16,14 +15,12 @@ inline namespace YOKE_ABI {
 /// is its total.
 [[nodiscard]] std::vector<device_info> list_devices();
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 #include <yoke/detail/device/discovery.hpp>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 YOKE_INLINE std::vector<device_info> list_devices() {
   std::vector<device_info> devices = detail::find_gpus().gpus;
@@ -33,6 +30,5 @@ YOKE_INLINE std::vector<device_info> list_devices() {
   return devices;
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI
 #endif

@@ -21,12 +21,13 @@ concept has_allocate_async = requires(R& r, stream_handle stream, void* block, s
   r.deallocate_async(block, n, n, stream);
 };
 
-template <class R>
-concept stream_ordered_resource = has_allocate<R> || has_allocate_async<R>;
-
 } // namespace yoke::detail
 
 namespace yoke {
+
+/// An allocator of either shape that memory_resource describes.
+template <class R>
+concept stream_ordered_resource = detail::has_allocate<R> || detail::has_allocate_async<R>;
 
 /// Your allocator of one GPU's memory, in the shape of CCCL's and RMM's stream-ordered resources:
 /// `allocate(stream, bytes, alignment)` and `deallocate(stream, block, bytes, alignment)`, or the
@@ -38,16 +39,16 @@ public:
 
   /// Keeps a resource, or a reference to one such as rmm::device_async_resource_ref.
   template <class R>
-    requires(!std::same_as<R, memory_resource> && detail::stream_ordered_resource<R>)
+    requires(!std::same_as<R, memory_resource> && stream_ordered_resource<R>)
   memory_resource(R resource) : memory_resource(std::make_shared<R>(std::move(resource))) {}
 
   /// Refers to a resource, which must outlive the pool and its containers.
-  template <detail::stream_ordered_resource R>
+  template <stream_ordered_resource R>
   memory_resource(R* resource)
       : memory_resource(std::shared_ptr<R>(std::shared_ptr<R>(), resource)) {}
 
   /// Shares a resource.
-  template <detail::stream_ordered_resource R>
+  template <stream_ordered_resource R>
   memory_resource(std::shared_ptr<R> r) {
     if (r == nullptr) return;
     if constexpr (detail::has_allocate<R>) {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 #include <vector>
+#include <yoke/detail/util/positional_list.hpp>
 #include <yoke/device/memory_resource.hpp>
 #include <yoke/plan/device_info.hpp>
 
@@ -27,6 +28,9 @@ struct pool_options {
   /// Returns the allocator for a GPU's containers and scratch. It is called once for each, with
   /// that GPU current. Unless the GPU has a limit, its budget is found by asking for large blocks.
   std::function<yoke::memory_resource(const device_info&)> memory_resource{};
+
+  /// Name the type in a braced assignment, as in `x = yoke::pool_options{...}`.
+  void operator=(detail::positional_list&&) = delete;
 };
 
 } // namespace yoke

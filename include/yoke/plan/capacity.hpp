@@ -1,8 +1,7 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/cut_solver.hpp>
-#include <yoke/detail/plan/search.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/policy.hpp>
 
@@ -55,12 +54,14 @@ std::size_t end_that_fits(const workload& work, std::size_t first, std::size_t l
 std::vector<std::size_t> available_memory(device_span devices);
 
 inline bool has_any_memory(device_span devices) {
-  return any_where(devices, [](const device_info& d) { return d.available_memory > 0; });
+  return std::ranges::any_of(devices, [](const device_info& d) { return d.available_memory > 0; });
 }
 
 /// Throws the capacity_error for work that does not fit on devices which hold `held` items each.
+/// `order` lists the devices in an order in which it would fit, if one is known.
 [[noreturn]] void throw_shortfall(device_span devices, const workload& work,
-                                  std::span<const std::size_t> held);
+                                  std::span<const std::size_t> held,
+                                  std::span<const std::size_t> order = {});
 
 } // namespace yoke::detail
 
@@ -121,7 +122,8 @@ YOKE_INLINE std::vector<std::size_t> available_memory(device_span devices) {
 }
 
 YOKE_INLINE void throw_shortfall(device_span devices, const workload& work,
-                                 std::span<const std::size_t> held) {
+                                 std::span<const std::size_t> held,
+                                 std::span<const std::size_t> order) {
   constexpr std::size_t most_listed = 8;
   std::string list;
   std::size_t most = 0;
@@ -132,13 +134,20 @@ YOKE_INLINE void throw_shortfall(device_span devices, const workload& work,
   }
   const std::string fixed =
       work.fixed_bytes == 0 ? "" : " and " + bytes_text(work.fixed_bytes) + " a device";
-  const bool can_pass = work.bytes_prefix.empty() || any_where(devices, [&](const device_info& d) {
-                          return items_that_fit(d, work) > 0;
-                        });
-  const std::string remedy =
+  const bool can_pass =
+      work.bytes_prefix.empty() || std::ranges::any_of(devices, [&](const device_info& d) {
+        return items_that_fit(d, work) > 0;
+      });
+  std::string remedy =
       most == 0 ? "Free some memory, or make the items, the grain or fixed_bytes smaller."
                 : text({"Use at most ", most, " items",
                         can_pass ? ", or set workload::multi_pass." : "."});
+  if (!order.empty()) {
+    remedy = "They fit if the devices are in another order: ";
+    for (const std::size_t& i : order)
+      remedy += text({&i == order.data() ? "" : ", then ", device_text(i, devices[i])});
+    remedy += ". List them in that order in pool_options::devices.";
+  }
   const std::size_t needed = bytes_needed(work, 0, work.items);
   const std::string size = work.bytes_prefix.empty()
                                ? bytes_text(work.bytes_per_item)

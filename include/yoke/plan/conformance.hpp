@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/plan/plan.hpp>
 
 #include <concepts>

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/text.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/detail/util/text.hpp>
 
 #include <cstddef>
 #include <cstdint>
@@ -41,6 +41,11 @@ std::string device_text(std::size_t index, const device_info& device);
 
 /// Returns the name that messages use for a GPU which need not be in a pool.
 std::string gpu_text(const device_info& device);
+
+/// Names the memory that a device allocates from. Devices of one machine with one name share it.
+inline std::string memory_name(const device_info& device) {
+  return device.kind == device_kind::cpu || device.integrated ? "system" : device.uuid;
+}
 
 } // namespace yoke::detail
 

@@ -9,6 +9,8 @@ namespace yoke {
 
 /// Gives every device the same share, as far as its memory allows.
 struct equal_split {
+  static constexpr bool keeps_plans = true;
+
   /// Returns a weight of 1 for each device.
   [[nodiscard]] std::vector<double> weights(std::span<const device_info> devices,
                                             const workload& /*work*/) const {

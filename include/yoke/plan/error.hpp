@@ -6,14 +6,22 @@
 #include <string>
 #include <utility>
 #include <vector>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/compilation.hpp>
 
 namespace yoke {
 
 /// The base of all that yoke throws. A message says what happened and what to do.
 class YOKE_PER_PROCESS error : public std::runtime_error {
 public:
-  explicit error(const std::string& message) : std::runtime_error("yoke: " + message) {}
+  explicit error(const std::string& message) : std::runtime_error(prefix + message) {}
+
+  /// Returns the message without the library's name before it.
+  [[nodiscard]] const char* reason() const noexcept {
+    return what() + std::char_traits<char>::length(prefix);
+  }
+
+private:
+  static constexpr const char* prefix = "yoke: ";
 };
 
 /// A bad argument, file or policy result. The pool and its containers are unchanged.

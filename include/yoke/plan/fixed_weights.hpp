@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/floating.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/detail/util/floating.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/policy.hpp>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/plan/capacity.hpp>
 
 #include <algorithm>
@@ -13,6 +13,9 @@ namespace yoke {
 ///
 /// Choose it to fill the cards evenly. It is seldom the fastest split: see throughput_weighted.
 struct memory_weighted {
+  /// The weights are shares of the items' memory, and not of their number or their cost.
+  static constexpr bool weighs_bytes = true;
+
   /// Returns each device's available memory. Throws capacity_error if there are items and no device
   /// has any memory.
   [[nodiscard]] std::vector<double> weights(std::span<const device_info> devices,

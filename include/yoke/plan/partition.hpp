@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/text.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/detail/util/text.hpp>
 #include <yoke/plan/error.hpp>
 
 #include <cstddef>

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/floating.hpp>
 #include <yoke/detail/plan/split.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/detail/util/floating.hpp>
 #include <yoke/plan/capacity.hpp>
 #include <yoke/plan/policy.hpp>
 
@@ -77,6 +77,9 @@ template <partition_policy Policy>
   if (devices.empty()) throw no_device_error("there are no devices to plan for.");
   if constexpr (detail::has_split<Policy>) {
     return detail::checked_split(policy.split(devices, work), devices, work);
+  } else if constexpr (detail::weighs_bytes<Policy>) {
+    return detail::split_over(detail::device_costs_of(policy, devices, work), devices,
+                              detail::priced_by_bytes(work));
   } else {
     return detail::split_over(detail::device_costs_of(policy, devices, work), devices, work);
   }
@@ -146,7 +149,7 @@ YOKE_INLINE std::vector<device_cost> device_costs_of(const std::vector<cost>& co
                             .step = per_item * static_cast<double>(grain),
                             .cap = is_finite(fixed + per_item) ? 1U : 0U});
   }
-  if (!any_where(device_costs, [](const device_cost& c) { return c.cap > 0; }))
+  if (std::ranges::none_of(device_costs, [](const device_cost& c) { return c.cap > 0; }))
     throw invalid_argument("every cost is infinite. At least one must be finite.");
   return device_costs;
 }

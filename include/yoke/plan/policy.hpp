@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/detail/plan/members.hpp>
+#include <yoke/detail/util/members.hpp>
 #include <yoke/plan/device_info.hpp>
 #include <yoke/plan/partition.hpp>
 #include <yoke/plan/workload.hpp>
@@ -51,6 +51,12 @@ concept has_split = requires(const P& policy, device_span devices, const workloa
 };
 
 template <class P>
+concept weighs_bytes = P::weighs_bytes;
+
+template <class P>
+concept keeps_plans = P::keeps_plans;
+
+template <class P>
 concept has_knows = requires(const P& policy, device_span devices, const workload& work) {
   { policy.knows(devices, work) } -> std::convertible_to<bool>;
 };
@@ -73,7 +79,7 @@ concept partition_policy = detail::has_weights<P> || detail::has_costs<P> || det
 template <class P>
 concept learning_policy =
     partition_policy<P> &&
-    requires(P& policy, detail::device_span devices, const workload& work,
+    requires(P& policy, std::span<const device_info> devices, const workload& work,
              std::span<const timing> timings) { policy.observe(devices, work, timings); };
 
 } // namespace yoke

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/floating.hpp>
-#include <yoke/detail/plan/text.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/detail/util/floating.hpp>
+#include <yoke/detail/util/text.hpp>
 #include <yoke/plan/error.hpp>
 
 #include <algorithm>
@@ -15,16 +15,18 @@
 namespace yoke::detail {
 
 struct totals_access;
+class weak_totals;
 
+} // namespace yoke::detail
+
+namespace yoke {
+
+/// Anything with `begin` and `end` whose elements are numbers.
 template <class R>
 concept number_range = requires(const R& r) {
   std::end(r);
   requires std::is_arithmetic_v<std::remove_cvref_t<decltype(*std::begin(r))>>;
 };
-
-} // namespace yoke::detail
-
-namespace yoke {
 
 /// For n items that differ in size, the n + 1 sums of the items before each position. They start at
 /// 0 and never fall, as a CSR matrix's row offsets do, and they are at most 2^53.
@@ -35,9 +37,11 @@ class running_totals {
 public:
   /// Makes none.
   running_totals() = default;
-  template <detail::number_range R>
+  template <number_range R>
   running_totals(const R& totals) {
     std::vector<double> copy;
+    if constexpr (requires { std::size(totals); })
+      copy.reserve(static_cast<std::size_t>(std::size(totals)));
     for (const auto total : totals)
       copy.push_back(static_cast<double>(total));
     adopt(std::move(copy));
@@ -47,13 +51,17 @@ public:
   [[nodiscard]] bool empty() const noexcept { return size() == 0; }
   [[nodiscard]] std::size_t size() const noexcept { return shared_ ? size_ : 0; }
 
-  /// Returns the sum of items [first, last). Both must be less than `size()`.
+  /// Returns the sum of items [first, last). Throws invalid_argument unless both are less than
+  /// `size()`.
   [[nodiscard]] double between(std::size_t first, std::size_t last) const {
-    return scale_ * (shared_->totals[first_ + last] - shared_->totals[first_ + first]);
+    if (std::max(first, last) >= size()) refuse(std::max(first, last));
+    return scale_ * (shared_->totals[first_ + last] - shared_->totals[first_ + first]) +
+           each_ * (static_cast<double>(last) - static_cast<double>(first));
   }
 
 private:
   friend detail::totals_access;
+  friend class detail::weak_totals;
 
   struct checked {
     std::vector<double> totals;
@@ -63,9 +71,10 @@ private:
 
   std::shared_ptr<const checked> shared_;
   std::size_t first_ = 0, size_ = 0;
-  double scale_ = 1;
+  double scale_ = 1, each_ = 0; // An item is `scale_` times its stored size, plus `each_`.
 
   void adopt(std::vector<double> totals);
+  [[noreturn]] void refuse(std::size_t position) const;
 };
 
 } // namespace yoke
@@ -78,7 +87,12 @@ struct totals_access {
 
   /// No item is larger than this.
   static double largest(const running_totals& t) {
-    return t.empty() ? 0 : t.scale_ * t.shared_->largest;
+    return t.empty() ? 0 : t.scale_ * t.shared_->largest + t.each_;
+  }
+
+  /// Whether both refer to the same stored numbers.
+  static bool share(const running_totals& a, const running_totals& b) {
+    return a.shared_ == b.shared_;
   }
 
   static running_totals slice(running_totals t, std::size_t first, std::size_t items) {
@@ -89,8 +103,46 @@ struct totals_access {
 
   static running_totals scaled(running_totals t, std::size_t factor) {
     t.scale_ *= static_cast<double>(factor);
+    t.each_ *= static_cast<double>(factor);
     return t;
   }
+
+  /// Makes every item larger by `amount`.
+  static running_totals plus_each(running_totals t, std::size_t amount) {
+    t.each_ += static_cast<double>(amount);
+    return t;
+  }
+};
+
+/// Returns what ragged rows cost. As in a merge-path sparse product, a row counts as much as one
+/// value, since even an empty one has an offset to read and a result to write.
+inline running_totals costs_of_rows(running_totals offsets) {
+  return totals_access::plus_each(std::move(offsets), 1);
+}
+
+/// Refers to running totals without keeping their numbers in memory.
+class weak_totals {
+public:
+  weak_totals() = default;
+  explicit weak_totals(running_totals totals) : shared_(totals.shared_), view_(std::move(totals)) {
+    view_.shared_.reset();
+    was_set_ = !shared_.expired();
+  }
+
+  /// Whether there were totals, and their last owner has ended.
+  [[nodiscard]] bool expired() const noexcept { return was_set_ && shared_.expired(); }
+
+  /// Returns the totals, or none if they have expired.
+  [[nodiscard]] running_totals lock() const {
+    running_totals totals = view_;
+    totals.shared_ = shared_.lock();
+    return totals;
+  }
+
+private:
+  std::weak_ptr<const running_totals::checked> shared_;
+  running_totals view_;
+  bool was_set_ = false;
 };
 
 } // namespace yoke::detail
@@ -109,6 +161,11 @@ YOKE_INLINE void running_totals::adopt(std::vector<double> totals) {
   }
   size_ = made.totals.size();
   shared_ = std::make_shared<const checked>(std::move(made));
+}
+
+YOKE_INLINE void running_totals::refuse(std::size_t position) const {
+  throw invalid_argument(
+      detail::text({"there is no position ", position, " in ", size(), " running totals."}));
 }
 
 } // namespace yoke

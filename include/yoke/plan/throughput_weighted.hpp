@@ -1,9 +1,9 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/floating.hpp>
-#include <yoke/detail/plan/search.hpp>
 #include <yoke/detail/plan/speed_curve.hpp>
+#include <yoke/detail/tuning.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/detail/util/floating.hpp>
 #include <yoke/plan/capacity.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/policy.hpp>
@@ -27,6 +27,8 @@ namespace yoke {
 /// names that were used last.
 class throughput_weighted {
 public:
+  static constexpr bool keeps_plans = true;
+
   /// Returns each device's cost for work of this name and size. Until such work has been timed, the
   /// costs are only relative.
   [[nodiscard]] std::vector<cost> costs(std::span<const device_info> devices,
@@ -59,8 +61,6 @@ public:
   [[nodiscard]] static throughput_weighted load(std::istream& in);
 
 private:
-  static constexpr std::size_t most_names = 1024;
-
   detail::speed_table table_;
   std::uint64_t uses_ = 0;
 
@@ -81,12 +81,11 @@ namespace yoke::detail {
 
 /// Returns relative speeds, judged from the devices' attributes alone.
 inline std::vector<double> prior_speeds(device_span devices, const workload& work) {
-  // A CPU beside GPUs starts low, since too large a share of it costs far more than too small.
-  constexpr double per_cpu_thread = 1e9;
   const auto by = [&](double device_info::* attribute) {
     std::vector<double> speeds;
     for (const device_info& d : devices) {
-      const double speed = d.*attribute > 0 ? d.*attribute : d.threads * per_cpu_thread;
+      const double speed =
+          d.*attribute > 0 ? d.*attribute : d.threads * tuning::cpu_thread_bandwidth;
       if (!(speed > 0 && is_finite(speed))) return std::vector<double>{};
       speeds.push_back(speed);
     }
@@ -189,7 +188,7 @@ YOKE_INLINE void throughput_weighted::observe(std::span<const device_info> devic
   }
   for (std::size_t i = 0; i < keys.size(); ++i)
     if (is_idle[i]) speeds.devices[keys[i]].points[size].idle += calls;
-  if (table_.size() <= most_names) return;
+  if (table_.size() <= detail::tuning::names_kept) return;
   const auto is_older = [](auto& a, auto& b) { return a.second.last_use < b.second.last_use; };
   table_.erase(std::min_element(table_.begin(), table_.end(), is_older));
 }
@@ -201,10 +200,10 @@ YOKE_INLINE bool throughput_weighted::knows(std::span<const device_info> devices
   const auto curves = curves_of(devices, work);
   const auto is_near = [&](const detail::speed_curve* curve) {
     const std::optional<int> timed = curve->nearest(size);
-    return timed && std::abs(*timed - size) <= detail::speed_curve::reach;
+    return timed && std::abs(*timed - size) <= detail::tuning::cost_reach;
   };
   return std::count(curves.begin(), curves.end(), nullptr) == 0 &&
-         detail::any_where(curves, is_near);
+         std::ranges::any_of(curves, is_near);
 }
 
 YOKE_INLINE void throughput_weighted::save(const std::string& file) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/detail/util/positional_list.hpp>
 #include <yoke/plan/partition.hpp>
 #include <yoke/plan/running_totals.hpp>
 
@@ -32,6 +33,9 @@ struct workload {
   /// The partition that `min_gain` protects. If it is empty, a pool uses that of the work's last
   /// call.
   partition previous{};
+
+  /// Name the type in a braced assignment, as in `x = yoke::workload{...}`.
+  void operator=(detail::positional_list&&) = delete;
 };
 
 } // namespace yoke
@@ -46,6 +50,13 @@ inline bool is_weighted(const workload& work) {
 inline double cost_of(const workload& work, std::size_t first, std::size_t last) {
   return work.cost_prefix.empty() ? static_cast<double>(last - first)
                                   : work.cost_prefix.between(first, last);
+}
+
+/// Returns `work` with each item's memory as its cost, if the items need any.
+inline workload priced_by_bytes(workload work) {
+  if (totals_access::largest(work.bytes_prefix) > 0 || work.bytes_per_item > 0)
+    work.cost_prefix = totals_access::plus_each(work.bytes_prefix, work.bytes_per_item);
+  return work;
 }
 
 /// Returns `count` of the items, from `first`, as a workload of their own.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/device/list_devices.hpp>
+#include <yoke/plan/equal_split.hpp>
 #include <yoke/plan/throughput_weighted.hpp>
 #include <yoke/pool/pool_base.hpp>
 #include <yoke/transfer/reducer.hpp>
@@ -8,8 +9,7 @@
 #include <memory>
 #include <utility>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Devices that work together. `Policy` decides their shares, and `Reducer` how results travel.
 ///
@@ -27,8 +27,8 @@ public:
   /// the reducer requires fails its test.
   YOKE_PER_LIBRARY explicit device_pool(pool_options options, Policy policy = {},
                                         Reducer routes = {})
-      : pool_base(std::move(options), any_policy(std::move(policy)), erased(std::move(routes)),
-                  &detail::this_library) {}
+      : pool_base({std::move(options), std::make_shared<any_policy>(std::move(policy)),
+                   std::make_shared<any_reducer>(std::move(routes)), &detail::this_library}) {}
 
   /// Returns the policy, which has observed all work that has ended. It does not wait for other
   /// work. Do not use the policy while another thread calls the pool.
@@ -36,14 +36,6 @@ public:
   [[nodiscard]] const Policy& policy() const { return held(); }
 
 private:
-  static detail::pool_reducer erased(Reducer routes) {
-    detail::pool_reducer held{std::make_shared<any_reducer>(std::move(routes))};
-    if constexpr (!std::is_same_v<Reducer, auto_reducer> &&
-                  !std::is_same_v<Reducer, host_staged_reducer>)
-      held.test = detail::test_reducer;
-    return held;
-  }
-
   [[nodiscard]] Policy& held() const {
     if constexpr (std::is_same_v<Policy, any_policy>) {
       return current_policy();
@@ -53,5 +45,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <yoke/detail/device/user_stream.hpp>
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/runtime.hpp>
-#include <yoke/detail/schedule/deferred_start.hpp>
-#include <yoke/detail/schedule/memory_fit.hpp>
+#include <yoke/detail/runtime/memory_fit.hpp>
+#include <yoke/detail/start.hpp>
 #include <yoke/pool/report.hpp>
 #include <yoke/pool/ticket.hpp>
 
@@ -16,8 +13,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// What a device_pool of any policy and reducer can do. Take a `pool_base&` to accept them all.
 ///
@@ -33,29 +29,43 @@ public:
   [[nodiscard]] std::size_t size() const { return inside()->size(); }
 
   /// Describes the devices, with the memory that is available now.
-  [[nodiscard]] std::vector<device_info> devices() const;
+  [[nodiscard]] std::vector<device_info> devices() const {
+    const auto lock = inside()->lock();
+    runtime_->refresh_budgets(false);
+    const auto infos = runtime_->infos();
+    return {infos.begin(), infos.end()};
+  }
 
   /// Returns the partition that `run` would use now for work with this name. Work with no name is
   /// known to `run` by its body's type, which this cannot see, so it gets the policy's first guess.
   ///
   /// A learning policy first waits for the first two timings of the work, and for any retry of a
   /// device that it had left out. Throws as yoke::plan does.
-  [[nodiscard]] partition plan(const workload& work) const;
+  [[nodiscard]] partition plan(const workload& work) const {
+    const auto lock = inside()->lock();
+    return runtime_->plan(work, {});
+  }
 
   /// Returns the seconds that the policy expects the work to take, if it is split as `plan` says.
   /// It is empty if the policy gives no costs, or has not timed work of this name yet.
-  [[nodiscard]] std::optional<double> expected_seconds(const workload& work) const;
+  [[nodiscard]] std::optional<double> expected_seconds(const workload& work) const {
+    const auto lock = inside()->lock();
+    const partition shares = plan(work);
+    return yoke::expected_seconds(*runtime_->recipe().policy, runtime_->infos(), work, shares);
+  }
 
   /// Returns `work` with `bytes_per_item` and `fixed_bytes` fitted to the scratch memory that
   /// `body` asks for, so that `max_items` can find the largest batch.
   ///
-  /// It runs the body, untimed, on a few pieces that start at item 0 and take at most an eighth of
-  /// a device's memory. Throws invalid_argument if `work` has under two grains or has a
-  /// `bytes_prefix`, capacity_error if two grains do not fit, and what the body throws.
+  /// It runs the body, untimed, on pieces that start at item 0 and grow until the items or a
+  /// device's memory run out. Throws invalid_argument if `work` has under two grains, has a
+  /// `bytes_prefix`, or has too few items to show the largest batch. Throws capacity_error if one
+  /// grain does not fit, and what the body throws.
   template <std::invocable<shard&> Body>
   [[nodiscard]] workload measure(const workload& work, Body&& body) {
     const auto lock = inside()->lock();
-    return detail::fit_memory(*runtime_, work, std::ref(body));
+    return detail::fit_memory(*runtime_, work, work_key::of<std::decay_t<Body>>("measure"),
+                              std::ref(body));
   }
 
   /// Partitions the work as `plan` does, and calls `body(shard&)` for each piece on its device's
@@ -64,6 +74,8 @@ public:
   /// Returns the number of items that each device took, once every body has returned. Their stream
   /// work may still be running. If bodies throw, the exception of the lowest device is rethrown.
   /// Throws cancelled if the progress callback stops it.
+  ///
+  /// Once a body has called `x.on(s)`, its later runs go where x lies, whatever the policy learns.
   template <std::invocable<shard&> Body>
   partition run(const workload& work, Body&& body) {
     detail::job j{.work = work};
@@ -91,12 +103,12 @@ public:
   template <std::invocable<shard&> Body>
   void each_device(Body&& body) {
     const auto lock = inside()->lock();
-    runtime_->each_device(std::ref(body));
+    runtime_->each_device(std::ref(body), work_key::of<std::decay_t<Body>>("").types);
   }
 
   /// Calls `work()` now, on this thread. The collectives and copies that it makes on this pool
-  /// start after the work issued so far, and run beside later work. That later work must not write
-  /// what they read, or touch what they write, until the ticket is joined.
+  /// start after the work issued so far, and run beside later work on other buffers or slices.
+  /// Later work that writes what they read, or touches what they write, follows them.
   ///
   /// Background work runs in the order in which it was issued, and its kernels overtake the others.
   /// If `work` throws, what it has issued is joined and the exception is rethrown.
@@ -108,62 +120,118 @@ public:
 
   /// Orders the pool's later work after the ticket's, and empties the ticket. It does not wait, and
   /// does nothing for an empty ticket. Throws invalid_argument for a ticket of another pool.
-  void join(ticket& pending);
+  void join(ticket& pending) {
+    const auto lock = inside()->lock();
+    if (!pending.pool_) return;
+    if (pending.pool_ != runtime_)
+      throw invalid_argument("a ticket was given to a pool other than the one that issued it.");
+    runtime_->join(pending.number_);
+    pending.pool_.reset();
+  }
   void join(ticket&& pending) { join(pending); }
 
   /// Waits for all of the pool's stream work, that in the background too. Throws device_error if
   /// any of it failed.
-  void wait();
+  void wait() {
+    const auto lock = inside()->lock();
+    runtime_->wait(true);
+  }
 
   /// Returns the cached memory of scratch and of destroyed containers to the system. It waits for
   /// the devices that have any.
-  void trim();
+  void trim() {
+    const auto lock = inside()->lock();
+    runtime_->trim();
+  }
 
   /// Orders the pool's later work on `device` after the work that is now in your stream. Throws
   /// invalid_argument unless `device` is a GPU of the pool and the stream belongs to it.
   void order_after(std::size_t device, stream_handle stream) { order(device, stream, true); }
+  void order_after(std::size_t device, const stream_reference auto& stream) {
+    order_after(device, stream.get());
+  }
 
-  /// Orders your stream's later work after the pool's work so far on `device`. Throws
-  /// invalid_argument unless `device` is a GPU of the pool.
+  /// Orders your stream's later work after the pool's work so far on `device`, that in the
+  /// background too. Throws invalid_argument unless `device` is a GPU of the pool.
   void order_before(std::size_t device, stream_handle stream) { order(device, stream, false); }
+  void order_before(std::size_t device, const stream_reference auto& stream) {
+    order_before(device, stream.get());
+  }
 
   /// Returns the route of every pair of devices. It first tests those that are still undecided, and
   /// waits for those tests.
-  [[nodiscard]] std::vector<link_info> links();
+  [[nodiscard]] std::vector<link_info> links() {
+    const auto lock = inside()->lock();
+    return runtime_->test_links();
+  }
 
   /// Waits for the work so far, and returns what each device did and why.
-  [[nodiscard]] pool_report report() const;
+  [[nodiscard]] pool_report report() const {
+    const auto lock = inside()->lock();
+    return runtime_->report();
+  }
 
   /// Waits for the work so far, and starts to record a timeline of at most 200,000 spans.
-  void start_trace();
+  void start_trace() {
+    const auto lock = inside()->lock();
+    runtime_->start_trace();
+  }
 
   /// Waits for the work so far, ends the recording, and writes it as JSON that Perfetto opens.
   /// Throws invalid_argument if no trace was started or `out` fails.
-  void write_trace(std::ostream& out);
+  void write_trace(std::ostream& out) {
+    const auto lock = inside()->lock();
+    runtime_->write_trace(out);
+  }
 
   /// Sets the function that is told the progress of streamed, `dynamic` and `multi_pass` work. An
   /// empty one turns that off. It is called on the pool's threads, one call at a time.
-  void on_progress(progress_callback callback);
+  void on_progress(progress_callback callback) {
+    const auto lock = inside()->lock();
+    runtime_->on_progress = std::move(callback);
+  }
 
 protected:
-  pool_base(pool_options options, any_policy policy, detail::pool_reducer reducer,
-            const void* library);
+  explicit pool_base(detail::pool_recipe recipe) {
+    if (detail::starts_late(recipe.options)) {
+      deferred_ = std::make_unique<deferred_start>();
+      deferred_->recipe = std::move(recipe);
+    } else {
+      runtime_ = detail::start_runtime(std::move(recipe), {});
+    }
+  }
   pool_base(pool_base&&) noexcept = default;
   pool_base& operator=(pool_base&&) noexcept = default;
   ~pool_base() = default;
 
   /// Returns the runtime, after starting the devices if that was deferred.
-  [[nodiscard]] const std::shared_ptr<detail::runtime>& inside() const;
+  [[nodiscard]] const std::shared_ptr<detail::runtime>& inside() const {
+    if (deferred_) {
+      const std::lock_guard lock(deferred_->mutex);
+      if (!runtime_) start_deferred({});
+    }
+    if (!runtime_) throw invalid_argument("this pool was moved from.");
+    return runtime_;
+  }
 
   /// Returns the policy, once it has observed all work that has ended. It starts no device.
-  [[nodiscard]] any_policy& current_policy() const;
+  [[nodiscard]] any_policy& current_policy() const {
+    if (!has_started()) return *deferred_->recipe.policy;
+    const auto lock = inside()->lock();
+    return runtime_->lend_policy();
+  }
 
 private:
   friend detail::access;
 
+  /// What a pool keeps until its first use, if it did not start its devices when it was made.
+  struct deferred_start {
+    detail::pool_recipe recipe;
+    std::mutex mutex; ///< The first use may come from several threads at once.
+  };
+
   mutable std::shared_ptr<detail::runtime> runtime_;
-  std::unique_ptr<detail::deferred_start> deferred_;
-  const void* library_; // The one that made the pool.
+  std::unique_ptr<deferred_start> deferred_;
 
   template <class Body>
   partition submit(detail::job& j, Body& body) {
@@ -173,18 +241,31 @@ private:
     return runtime_->run(j).partition;
   }
 
-  void order(std::size_t index, stream_handle theirs, bool theirs_first);
-  [[nodiscard]] bool has_started() const;
+  void order(std::size_t index, stream_handle theirs, bool theirs_first) {
+    const auto lock = inside()->lock();
+    runtime_->order(index, theirs, theirs_first);
+  }
+  [[nodiscard]] bool has_started() const {
+    if (!deferred_) return true;
+    const std::lock_guard lock(deferred_->mutex);
+    return runtime_ != nullptr;
+  }
   /// Starts or restarts a default pool on the usable GPUs among `ordinals`, with the same policy
   /// and reducer. The pool must have no containers. If this throws, the pool is unchanged.
-  void restart(const std::vector<int>& ordinals);
+  void restart(const std::vector<int>& ordinals) {
+    if (deferred_) {
+      const std::lock_guard lock(deferred_->mutex);
+      if (!runtime_) return start_deferred(ordinals);
+    }
+    auto next = detail::start_runtime(runtime_->recipe(), ordinals);
+    next->on_progress = runtime_->on_progress;
+    runtime_ = std::move(next);
+  }
   /// The caller holds the lock of `deferred_`.
-  void start_deferred(const std::vector<int>& ordinals) const;
+  void start_deferred(const std::vector<int>& ordinals) const {
+    runtime_ = detail::start_runtime(deferred_->recipe, ordinals);
+    deferred_->recipe.reducer = {}; // The pool's own thread must be the one that destroys it.
+  }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
-
-#if YOKE_DEFINITIONS
-#include <yoke/detail/schedule/pool_definitions.hpp>
-#endif
+} // namespace yoke::inline YOKE_ABI

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/plan/device_info.hpp>
 #include <yoke/transfer/links.hpp>
 
@@ -38,6 +38,14 @@ struct traffic_report {
   std::size_t between_machines = 0; ///< The bytes of buffers that a cluster's collectives sent.
 };
 
+/// How the reductions of about one size travel between GPUs.
+struct reduction_report {
+  std::size_t bytes = 0; ///< Of the last.
+  std::size_t calls = 0;
+  std::string way{};
+  double seconds = 0; ///< The time that was measured for that way, or 0 if none was.
+};
+
 /// What each device did, and why. Its size does not grow with the length of the run.
 struct pool_report {
   std::vector<device_info> devices{};
@@ -51,6 +59,7 @@ struct pool_report {
   std::string best_devices{};
   /// By device, the most scratch memory in bytes that one body or algorithm has used at a time.
   std::vector<std::size_t> peak_scratch{};
+  std::vector<reduction_report> reductions{}; ///< The 16 that were used last, newest first.
 };
 
 } // namespace yoke
@@ -87,7 +96,7 @@ std::ostream& operator<<(std::ostream& out, const pool_report& report);
 } // namespace yoke
 
 #if YOKE_DEFINITIONS
-#include <yoke/detail/plan/json.hpp>
+#include <yoke/detail/util/json.hpp>
 
 namespace yoke::detail {
 
@@ -187,6 +196,13 @@ YOKE_INLINE std::string link_json(const link_info& l) {
                       {"bytes", l.bytes}});
 }
 
+inline std::string reduction_json(const reduction_report& r) {
+  return json_object({{"bytes", r.bytes},
+                      {"calls", r.calls},
+                      {"way", json_string(r.way)},
+                      {"seconds", json_number(r.seconds)}});
+}
+
 inline std::string work_json(const work_report& w) {
   const auto share_json = [](const share_report& s) {
     return json_object({{"items", s.items},
@@ -220,6 +236,9 @@ YOKE_INLINE std::ostream& operator<<(std::ostream& out, const pool_report& repor
   for (const device_info& gpu : report.skipped)
     out << text({"skipped ", detail::gpu_text(gpu), ": ", gpu.problem, "\n"});
   out << detail::links_text(report.links);
+  for (const reduction_report& r : report.reductions)
+    out << text({"reduction of ", bytes_text(r.bytes), ": ", r.way,
+                 r.seconds > 0 ? ", " + detail::seconds_text(r.seconds) : "", "\n"});
   const traffic_report& b = report.bytes;
   out << text(
       {"bytes: ", bytes_text(b.from_host), " from the host, ", bytes_text(b.to_host), " to it, ",
@@ -247,6 +266,7 @@ YOKE_INLINE std::string to_json(const pool_report& report) {
                                              {"staged", b.staged},
                                              {"by_reducer", b.by_reducer},
                                              {"between_machines", b.between_machines}})},
+                      {"reductions", json_array(report.reductions, detail::reduction_json)},
                       {"notes", json_array(report.notes, json_string)},
                       {"advice", json_array(report.advice, json_string)},
                       {"best_devices", json_string(report.best_devices)},

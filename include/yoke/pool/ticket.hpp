@@ -1,16 +1,17 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/runtime.hpp>
+#include <yoke/detail/runtime/runtime.hpp>
 
 #include <cstddef>
 #include <memory>
 #include <utility>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
-/// Stands for work that `pool.in_background` has issued, until `pool.join` empties it.
+class pool_base;
+
+/// Stands for work that `pool.in_background` has issued, until `pool.join` empties it. Calls that
+/// use the same memory follow that work by themselves, so a ticket is only a way to join early.
 ///
 /// A ticket that is destroyed or assigned to joins its work first. It can be moved but not copied,
 /// and it may outlive its pool.
@@ -25,7 +26,16 @@ public:
     std::swap(number_, old.number_);
     return *this;
   }
-  ~ticket();
+  ~ticket() {
+    if (!pool_) return;
+    try {
+      const auto lock = pool_->lock();
+      pool_->join(number_);
+    } catch (
+        ...) { // This is a body's thread, or the pool has failed and its next call will say so.
+      pool_->join_later(number_);
+    }
+  }
 
 private:
   friend pool_base;
@@ -37,24 +47,4 @@ private:
       : pool_(std::move(pool)), number_(number) {}
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
-
-#if YOKE_DEFINITIONS
-
-namespace yoke {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE ticket::~ticket() {
-  if (!pool_) return;
-  try {
-    const auto lock = pool_->lock();
-    pool_->join(number_);
-  } catch (...) { // This is a body's thread, or the pool has failed and its next call will say so.
-    pool_->join_later();
-  }
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke
-#endif
+} // namespace yoke::inline YOKE_ABI

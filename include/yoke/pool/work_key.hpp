@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/detail/plan/text.hpp>
-#include <yoke/detail/plan/type_of.hpp>
+#include <yoke/detail/util/text.hpp>
+#include <yoke/detail/util/type_of.hpp>
 #include <yoke/plan/workload.hpp>
 
 #include <cstdint>

@@ -2,21 +2,25 @@
 #pragma once
 
 #include <yoke/container/indices.hpp>
+#include <yoke/detail/kernel/iterators.hpp>
 #include <yoke/detail/range/chunk_runner.hpp>
-#include <yoke/detail/range/iterators.hpp>
 
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T>
 struct stored_cursor {
   std::size_t operand;
-  T* operator()(const chunk& c) const { return reinterpret_cast<T*>(c.state_.operands[operand]); }
+  T* operator()(const chunk& c) const {
+    return reinterpret_cast<T*>(c.state_.operands[operand].items);
+  }
+  [[nodiscard]] std::byte* values(const chunk& c) const {
+    return c.state_.operands[operand].values;
+  }
 };
 
 struct index_cursor {
@@ -30,10 +34,6 @@ struct index_cursor {
 template <class R>
 using shard_element_t =
     typename decltype(std::declval<R&>().on(std::declval<shard&>()))::element_type;
-
-/// A sharded_matrix or a ragged_vector.
-template <class R>
-concept row_container = access::has_rows<std::remove_cvref_t<R>>;
 
 /// A sharded_vector or a sharded_view.
 template <class R>
@@ -52,17 +52,20 @@ concept library_view = requires { R::is_borrowed; };
 template <class R, class Binder>
 concept binds_itself = requires(R& r, const Binder& b) { r.bind(b); };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 class chunk_loop;
 
 /// What a loop does with a range. A host range is uploaded unless it is only written, and is
 /// downloaded unless it is only read.
 enum class intent : std::uint8_t { read, write, update };
+
+/// One of yoke's ranges, a host range, or a type with a member `bind` that takes that binder.
+template <class R, class Binder>
+concept bindable_with = detail::binds_itself<R, Binder> || detail::numbered<R> || host_range<R> ||
+                        detail::sharded_container<R> || row_container<R>;
 
 /// Connects ranges to a chunk_loop.
 ///
@@ -76,24 +79,18 @@ public:
   /// Adds a range to the loop, and returns its cursor. The range must outlive the loop. Throws
   /// invalid_argument if it belongs to another pool.
   template <class R, class Range = std::remove_reference_t<R>>
-    requires detail::binds_itself<Range, binder> || detail::numbered<Range> ||
-             detail::host_range<Range> || detail::sharded_container<Range> ||
-             detail::row_container<Range>
+    requires bindable_with<Range, binder>
   [[nodiscard]] auto bind(R&& range) const {
     if constexpr (detail::binds_itself<Range, binder>) {
-      // A user's range may be shorter than the vectors that it is made of, as a slice is.
-      if constexpr (detail::library_view<Range>) {
-        return range.bind(*this);
-      } else {
-        return range.bind(shifted(0));
-      }
+      if constexpr (!detail::library_view<Range>) runner_->note_users_range();
+      return range.bind(*this);
     } else if constexpr (std::is_same_v<const Range, const indices>) {
-      runner_->add(range.work());
+      runner_->add(range.work(), first_);
       return detail::index_cursor{first_};
     } else if constexpr (detail::numbered<Range>) {
       runner_->add(range);
       return detail::index_cursor{first_};
-    } else if constexpr (detail::row_container<Range>) {
+    } else if constexpr (row_container<Range>) {
       constexpr bool writes = Intent != intent::read && !std::is_const_v<Range>;
       const detail::shards& rows = detail::access::inside(range);
       detail::operand whole_rows{&rows, nullptr, rows.element_bytes, range.size(), first_,
@@ -101,11 +98,11 @@ public:
       if constexpr (requires { range.width(); }) whole_rows.width = range.width();
       const detail::stored_cursor<std::byte> start{runner_->add(std::move(whole_rows))};
       return [start, &range](const chunk& c) {
-        return detail::access::rows_from<writes>(range, c.device(), start(c));
+        return detail::access::rows_from<writes>(range, start(c), start.values(c));
       };
-    } else if constexpr (detail::host_range<Range>) {
+    } else if constexpr (host_range<Range>) {
       const auto* const data = reinterpret_cast<const std::byte*>(std::data(range));
-      return add<detail::pointee_t<Range>>(nullptr, const_cast<std::byte*>(data), std::size(range));
+      return add<host_element_t<Range>>(nullptr, const_cast<std::byte*>(data), std::size(range));
     } else {
       return add<detail::shard_element_t<Range>>(&detail::access::inside(range), nullptr,
                                                  range.size());
@@ -116,10 +113,7 @@ public:
   [[nodiscard]] binder<intent::read> reading() const { return {runner_, first_}; }
 
   /// A binder for ranges whose element `i + offset` belongs to this one's element `i`.
-  [[nodiscard]] binder shifted(std::size_t offset) const {
-    runner_->allow_halos();
-    return {runner_, first_ + offset};
-  }
+  [[nodiscard]] binder shifted(std::size_t offset) const { return {runner_, first_ + offset}; }
 
 private:
   friend chunk_loop;
@@ -140,5 +134,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

@@ -1,29 +1,34 @@
 #pragma once
 
-#include <yoke/detail/range/shard_operations.hpp>
+#include <yoke/detail/runtime/shard_operations.hpp>
 
 #include <cstddef>
+#include <memory_resource>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 class chunk_runner;
 template <class T>
 struct stored_cursor;
 
+/// Where the current chunk of an operand starts.
+struct operand_place {
+  std::byte* items = nullptr;
+  std::byte* values = nullptr; ///< What the offsets of a ragged vector's rows count from.
+};
+
 /// What a chunk loop keeps on one device from one chunk to the next.
 struct chunk_state {
-  std::pmr::vector<std::byte*> operands; ///< Where the current chunk of each operand starts.
+  std::pmr::vector<operand_place> operands;
+  std::pmr::vector<staged_part> staged; ///< One for each host range, if the device is a GPU.
   buffer carry;
   std::size_t carry_bytes = 0;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Consecutive items that are on one device now, as the body of a chunk_loop sees them.
 ///
@@ -37,11 +42,11 @@ public:
   /// Uninitialised device memory that all of this device's chunks share, for as long as the loop
   /// lives. Throws capacity_error if it does not fit, and invalid_argument if an earlier call on
   /// this device asked for less.
-  template <detail::element T>
+  template <storable T>
   [[nodiscard]] T* carry(std::size_t n = 1) {
     const std::size_t bytes = detail::saturating_product(n, sizeof(T));
-    if (std::size_t slack = 0; !state_.carry) {
-      state_.carry = detail::access::device_of(*this).mem.scratch(bytes, slack);
+    if (!state_.carry) {
+      state_.carry = detail::context_of(*this).lasting_scratch(bytes);
       state_.carry_bytes = bytes;
     }
     if (bytes > state_.carry_bytes)
@@ -52,7 +57,7 @@ public:
 
   /// Copies from this device to the host, after the stream work so far. It does not wait: the
   /// values have arrived when `chunk_loop::run` returns.
-  template <detail::element T>
+  template <storable T>
   void download(T* host, const T* on_device, std::size_t n = 1) {
     detail::download(*this, host, on_device, n);
   }
@@ -65,9 +70,9 @@ private:
   detail::chunk_state& state_;
   bool is_last_;
 
-  chunk(detail::device& d, const detail::placement& place, detail::chunk_state& state, bool is_last)
-      : shard(d, place), state_(state), is_last_(is_last) {}
+  chunk(detail::body_context& context, const detail::placement& place, detail::chunk_state& state,
+        bool is_last)
+      : shard(context, place), state_(state), is_last_(is_last) {}
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

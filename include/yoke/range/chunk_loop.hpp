@@ -4,14 +4,11 @@
 
 #include <algorithm>
 #include <concepts>
-#include <cstdlib>
-#include <cstring>
 #include <list>
 #include <span>
 #include <vector>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// The result for the chunk that starts at item `begin`.
 template <class T>
@@ -20,11 +17,9 @@ struct chunk_result {
   T value;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 struct builtin_loop;
 
@@ -43,25 +38,18 @@ std::vector<chunk_result<T>> in_order(std::span<const device_results<T>> by_devi
   all.reserve(count);
   for (const device_results<T>& results : by_device)
     all.insert(all.end(), results.chunks.begin(), results.chunks.end());
-  // std::sort would be compiled anew for every T.
-  std::qsort(all.data(), all.size(), sizeof all[0], [](const void* a, const void* b) {
-    std::size_t left = 0, right = 0;
-    std::memcpy(&left, a, sizeof left);
-    std::memcpy(&right, b, sizeof right);
-    return int{left > right} - int{left < right};
-  });
+  std::sort(all.begin(), all.end(), [](const auto& a, const auto& b) { return a.begin < b.begin; });
   return all;
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Runs a body over any ranges of one length, a chunk at a time, on all devices at once.
 ///
-/// Resident ranges decide where the work runs. Otherwise the pool's policy does, and work that is
+/// Resident ranges decide where the work runs, and those that are only read are brought to where
+/// the written ones lie. Otherwise the pool's policy decides, and work that is
 /// new to it balances itself. Host ranges are streamed. yoke's own algorithms are written on this.
 ///
 /// Add every range first, and then make one or more passes. The loop holds the pool's lock, so
@@ -74,7 +62,7 @@ public:
   /// Each of these adds a range and returns its cursor: `cursor(c)` is an iterator to the first
   /// element of chunk `c`. They throw invalid_argument if the range's length is not that of the
   /// others, or if it belongs to another pool.
-  template <detail::readable R>
+  template <bindable_range R>
   [[nodiscard]] auto reads(const R& range) {
     return add<intent::read>(range);
   }
@@ -84,7 +72,7 @@ public:
     return add<intent::write>(range);
   }
   /// The body may read any element, and write those that are not const.
-  template <detail::readable R>
+  template <bindable_range R>
   [[nodiscard]] auto updates(R&& range) {
     return add<intent::update>(range);
   }
@@ -102,9 +90,10 @@ public:
   /// Calls `body(chunk&)` for each chunk, on its device's thread. It returns when the bodies have,
   /// and their stream work may be pending unless `options` says that it waits.
   ///
-  /// Throws invalid_argument if resident ranges do not line up, or if a written range overlaps
+  /// Throws invalid_argument if written ranges do not line up, or if a written range overlaps
   /// another without being exactly the same. Throws capacity_error if a device has no room for
-  /// staging. An exception from a body is rethrown as by pool_base::run.
+  /// staging, or for the part of an input that it is brought. An exception from a body is rethrown
+  /// as by pool_base::run.
   template <std::invocable<chunk&> Body>
   void run(Body body, const pass_options& options = {}) {
     runner_.run([&](chunk& c) { body(c); }, options);
@@ -112,19 +101,19 @@ public:
 
   /// As `run`, but calls `body(chunk&, T* result)`, whose stream work writes one value to the
   /// device memory at `result`. It waits, and returns those values in the order of the items.
-  template <detail::element T, std::invocable<chunk&, T*> Body>
+  template <storable T, std::invocable<chunk&, T*> Body>
   [[nodiscard]] std::vector<chunk_result<T>> collect(Body body, pass_options options = {}) {
     detail::runtime& pool = runner_.pool();
-    std::pmr::vector<detail::device_results<T>> by_device(&pool.heap());
+    std::pmr::vector<detail::device_results<T>> by_device(&pool.heap);
     by_device.reserve(pool.size());
     for (std::size_t d = 0; d < pool.size(); ++d)
-      by_device.push_back({std::pmr::list<chunk_result<T>>(&pool.heap(d))});
+      by_device.push_back({std::pmr::list<chunk_result<T>>(&pool.heap_of(d))});
     options.waits = true;
     run(
         [&](chunk& c) {
           T* const result = c.scratch<T>(1).data();
           body(c, result);
-          detail::access::join_streams(c);
+          detail::context_of(c).end();
           c.download(
               &by_device[c.device()].chunks.emplace_back(chunk_result<T>{c.begin(), {}}).value,
               result);
@@ -138,7 +127,7 @@ protected:
       : runner_(pool, std::move(key), is_builtin) {}
 
 private:
-  friend detail::builtin_loop;
+  friend struct detail::builtin_loop;
   detail::chunk_runner runner_;
 
   template <intent Intent, class R>
@@ -148,11 +137,9 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// The loop of one of yoke's own algorithms, whose body needs no particular thread.
 struct builtin_loop : chunk_loop {
@@ -167,10 +154,17 @@ struct builtin_loop : chunk_loop {
   /// Skips the chunks from `item` on. Any body may call it.
   void stop_at(std::size_t item) { runner_.stop_at(item); }
 
+  /// Adds elements that the body reaches by their addresses. They must outlive the loop.
+  void add_shards(const shards& x, bool writes) {
+    runner_.add_size(x.partition.total());
+    runner_.add(operand{&x, nullptr, x.element_bytes, x.partition.total(), 0, true, writes});
+  }
+
+  [[nodiscard]] std::size_t first_width() const { return runner_.first_width(); }
+
   [[nodiscard]] std::size_t mean_row_length(const chunk& c) const {
     return runner_.mean_row_length(c.begin(), c.end());
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -10,16 +10,11 @@
 #include <iterator>
 #include <type_traits>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class R, intent Intent = intent::read>
 using iterator_t = decltype(std::declval<const binder<Intent>&>().bind(std::declval<R&>())(
     std::declval<const chunk&>()));
-
-/// A range that may have no size, as views::repeat has none.
-template <class R>
-concept readable = requires { typename iterator_t<R>; };
 
 template <class R>
 concept sized = requires(R& r) { std::size(r); };
@@ -27,39 +22,72 @@ concept sized = requires(R& r) { std::size(r); };
 template <class R>
 using value_t = iter_value<iterator_t<R>>;
 
-/// F takes an element of `Range`, or the members of a zip's element, and gives an R.
-template <class F, class R, class Range, intent Intent = intent::read>
-concept element_functor = components<iterator_t<Range, Intent>>::template accepted_by<F, R>;
-
-template <class F, class R>
-concept comparator = functor<F, bool, const value_t<R>&, const value_t<R>&>;
-
-template <class Op, class T>
-concept binary_operator = functor<Op, T, T, T>;
-
 /// The type that stands for a range in a work_key. A view's iterator tells what it computes.
 template <class R, class It = iterator_t<R>>
 using model_t = std::conditional_t<std::is_pointer_v<It> || numbered<R>, iter_value<It>, It>;
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
+
+/// A range that a chunk_loop can read. It may have no size, as views::repeat has none.
+template <class R>
+concept bindable_range = requires { typename detail::iterator_t<R>; };
 
 /// A sharded_vector, a sharded_view, a contiguous host range, yoke::indices, a view of those, or a
 /// type of your own: see `binder`.
 template <class R>
-concept input_range = detail::readable<R> && detail::sized<R>;
+concept input_range = bindable_range<R> && detail::sized<R>;
 
 /// A range whose elements can be written.
 template <class R>
 concept output_range =
     input_range<R> && detail::components<detail::iterator_t<R, intent::write>>::is_writable;
 
+/// A sharded_vector, a sharded_view, or a slice of one.
+template <class R>
+concept sharded_range = detail::is_resident<R>;
+
 /// The type of a range's elements. That of a zip is a cuda::std::tuple.
-template <detail::readable R>
+template <bindable_range R>
 using range_value_t = detail::value_t<R>;
 
-} // namespace YOKE_ABI
-} // namespace yoke
+/// F takes an element of `Range`, or the members of a zip's element, and gives an R.
+template <class F, class R, class Range, intent Intent = intent::read>
+concept element_function =
+    detail::components<detail::iterator_t<Range, Intent>>::template accepted_by<F, R>;
+
+/// F compares two elements of the range.
+template <class F, class R>
+concept range_comparator =
+    device_function<F, bool, const range_value_t<R>&, const range_value_t<R>&>;
+
+/// Op combines two values of T into one.
+template <class Op, class T>
+concept binary_operator = device_function<Op, T, T, T>;
+
+/// A replicated or a replicated_view.
+template <class R>
+concept replicated_range = requires(R& r) {
+  r.to_host(std::size_t{});
+  typename detail::shard_element_t<R>;
+};
+
+/// One whose copies can be written.
+template <class R>
+concept writable_replicated = replicated_range<R> && !std::is_const_v<detail::shard_element_t<R>>;
+
+template <replicated_range R>
+using replicated_value_t = std::remove_const_t<detail::shard_element_t<R>>;
+
+/// Op combines two elements of a replicated buffer.
+template <class Op, class R>
+concept replicated_operator = binary_operator<Op, replicated_value_t<R>>;
+
+/// A host range, a vector on the devices or a replicated buffer, of T.
+template <class R, class T>
+concept contiguous_range_of =
+    host_range_of<R, T> || (sharded_range<R> && std::is_same_v<range_value_t<R>, T>) ||
+    (replicated_range<R> && std::is_same_v<replicated_value_t<R>, T>);
+
+} // namespace yoke::inline YOKE_ABI

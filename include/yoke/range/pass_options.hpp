@@ -1,14 +1,14 @@
 #pragma once
 
-#include <yoke/detail/device/cccl.hpp>
+#include <yoke/detail/kernel/cccl.hpp>
+#include <yoke/detail/util/positional_list.hpp>
 #include <yoke/range/chunk.hpp>
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// How a chunk_loop makes one pass over its ranges.
 struct pass_options {
@@ -23,13 +23,14 @@ struct pass_options {
   std::size_t last_items = SIZE_MAX;
   /// Called with an empty chunk after the last chunk of each device that had any.
   std::function<void(chunk&)> finish{};
+
+  /// Name the type in a braced assignment, as in `x = yoke::pass_options{...}`.
+  void operator=(detail::positional_list&&) = delete;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Returns the options of a pass that takes each resident shard as one chunk, however long.
 inline pass_options whole_shards() {
@@ -38,5 +39,4 @@ inline pass_options whole_shards() {
   return options;
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

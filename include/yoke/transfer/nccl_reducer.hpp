@@ -1,7 +1,7 @@
 #pragma once
 
 #include <yoke/detail/device/nccl_group.hpp>
-#include <yoke/detail/transfer/exchange.hpp>
+#include <yoke/detail/runtime/exchange.hpp>
 #include <yoke/transfer/reducer.hpp>
 
 #include <algorithm>
@@ -10,8 +10,7 @@
 #include <memory>
 #include <span>
 
-namespace yoke {
-inline namespace YOKE_ABI {
+namespace yoke::inline YOKE_ABI {
 
 /// Hands collectives to NCCL, which it starts when the pool starts. Operators and types that NCCL
 /// lacks, and transfers that are not collectives, are handled as with auto_reducer.
@@ -114,5 +113,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke
+} // namespace yoke::inline YOKE_ABI

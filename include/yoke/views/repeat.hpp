@@ -2,8 +2,7 @@
 
 #include <yoke/detail/range/view_base.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T>
 struct repeat_view : view_base<> {
@@ -15,18 +14,15 @@ struct repeat_view : view_base<> {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke::views {
-inline namespace YOKE_ABI {
+namespace yoke::views::inline YOKE_ABI {
 
 /// One value for every item. It has no length, so use it in a zip, in a slice, or as the values of
 /// an algorithm that has keys.
-template <detail::element T>
+template <storable T>
 [[nodiscard]] auto repeat(const T& value) {
   return detail::repeat_view<T>{{}, value};
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::views
+} // namespace yoke::views::inline YOKE_ABI

@@ -1,20 +1,13 @@
 #pragma once
 
-#include <yoke/detail/range/copies.hpp>
 #include <yoke/detail/range/view_base.hpp>
+#include <yoke/range/concepts.hpp>
 
 #include <span>
 #include <utility>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-inline void require_slice(std::size_t first, std::size_t count, std::size_t size) {
-  if (first > size || count > size - first)
-    throw invalid_argument(text({"views::slice was asked for ", count, " elements from position ",
-                                 first, " of a range that has ", size, "."}));
-}
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class Range>
 class slice_view : public view_base<Range> {
@@ -26,7 +19,7 @@ public:
 
   template <intent Intent>
   [[nodiscard]] auto bind(binder<Intent> b) const {
-    return b.shifted(first_).bind(range_);
+    return b.shifted(first_).bind(*range_);
   }
 
   [[nodiscard]] yoke::partition partition() const
@@ -45,36 +38,34 @@ public:
 private:
   friend resident_traits<slice_view>;
 
-  Range range_;
+  kept_range<Range> range_;
   std::size_t first_, count_;
 
-  [[nodiscard]] shards elements() const {
-    require_slice(first_, count_, std::size(range_)); // The vector may have been replaced.
-    return slice_of(shards_of(range_), first_, count_);
-  }
+  [[nodiscard]] shards elements() const { return slice_of(shards_of(*range_), first_, count_); }
 };
 
 template <sharded_range Range>
 struct resident_traits<slice_view<Range>> {
   static shards shards_of(const slice_view<Range>& slice) { return slice.elements(); }
+  static std::shared_ptr<const window> follow(const slice_view<Range>& slice) {
+    return resident_traits<std::remove_cvref_t<Range>>::follow(*slice.range_)
+        ->slice(slice.first_, slice.count_);
+  }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke::views {
-inline namespace YOKE_ABI {
+namespace yoke::views::inline YOKE_ABI {
 
 /// Elements [first, first + count) of a range. Throws invalid_argument if they pass its end.
 ///
 /// A slice of a vector on the devices also has `partition()`, and `to_host()`, which waits and
-/// downloads only those elements. One that is only read need not line up with an algorithm's other
-/// ranges: the elements that lie on another device are copied across for the call.
-template <detail::readable Range>
+/// downloads only those elements.
+template <bindable_range Range>
 [[nodiscard]] auto slice(Range&& range, std::size_t first, std::size_t count) {
   if constexpr (detail::sized<Range>) detail::require_slice(first, count, std::size(range));
   using kept = detail::kept_t<Range>;
-  if constexpr (detail::host_range<Range> && (std::is_reference_v<kept> || detail::is_view<kept>)) {
+  if constexpr (host_range<Range> && (std::is_reference_v<kept> || detail::is_view<kept>)) {
     return std::span(std::data(range) + first, count);
   } else {
     return detail::slice_view<kept>(std::forward<Range>(range), first, count);
@@ -82,14 +73,22 @@ template <detail::readable Range>
 }
 
 /// The same elements of every copy of a replicated buffer, as a replicated_view: a bucket of a
-/// gradient, for a collective. The buffer must outlive it.
-template <detail::replicated_range Buffer>
+/// gradient, for a collective. It follows a buffer that has a name, and keeps a temporary one.
+template <replicated_range Buffer>
 [[nodiscard]] auto slice(Buffer&& buffer, std::size_t first, std::size_t count) {
-  detail::require_slice(first, count, buffer.size());
-  return detail::slice_of_copies(buffer, first, count);
+  using namespace detail;
+  using view = replicated_view<shard_element_t<Buffer>>;
+  require_slice(first, count, buffer.size());
+  const window::extent part{window::unit::copies, 0, first, count};
+  if constexpr (std::is_same_v<std::remove_const_t<Buffer>,
+                               replicated<replicated_value_t<Buffer>>>) {
+    return access::make<view>(
+        std::make_shared<const window>(access::inside(buffer).shared_from_this(), part));
+  } else {
+    return access::make<view>(window_on(buffer, part));
+  }
 }
 
 YOKE_ACCEPTS(slice, "(range or replicated, first, count)." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke::views
+} // namespace yoke::views::inline YOKE_ABI

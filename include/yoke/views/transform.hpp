@@ -5,8 +5,7 @@
 #include <type_traits>
 #include <utility>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T, class Range, class F>
 class transform_view : public view_base<Range> {
@@ -16,18 +15,18 @@ public:
   [[nodiscard]] std::size_t size() const
     requires sized<Range>
   {
-    return std::size(range_);
+    return std::size(*range_);
   }
 
   template <intent Intent>
   [[nodiscard]] auto bind(binder<Intent> b) const {
-    return [cursor = b.reading().bind(range_), f = f_](const chunk& c) {
+    return [cursor = b.reading().bind(*range_), f = f_](const chunk& c) {
       return mapped<T>(cursor(c), f);
     };
   }
 
 private:
-  Range range_;
+  kept_range<Range> range_;
   F f_;
 };
 
@@ -37,17 +36,15 @@ struct result_of_elements {
       std::declval<argument_t<Its>>()...))>;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke::views {
-inline namespace YOKE_ABI {
+namespace yoke::views::inline YOKE_ABI {
 
 /// f of each element of a range, computed when an algorithm reads it. It cannot be written.
 ///
 /// The elements are of f's result type, or of T where that is given: `views::transform<float>(x,
 /// f)`. A lambda that is only `__device__` needs either T or a trailing return type.
-template <class T = void, detail::readable Range, detail::element_functor<T, Range> F>
+template <class T = void, bindable_range Range, element_function<T, Range> F>
 [[nodiscard]] auto transform(Range&& range, F f) {
   using kept = detail::kept_t<Range>;
   if constexpr (!std::is_void_v<T>) {
@@ -65,5 +62,4 @@ template <class T = void, detail::readable Range, detail::element_functor<T, Ran
 YOKE_ACCEPTS(transform,
              "(range, f), where f takes an element, or each member of a zip." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke::views
+} // namespace yoke::views::inline YOKE_ABI

@@ -1,40 +1,37 @@
 #pragma once
 
-#include <yoke/detail/range/copies.hpp>
 #include <yoke/detail/range/view_base.hpp>
+#include <yoke/range/concepts.hpp>
 
 #include <utility>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class Table>
 struct whole_view : view_base<Table> {
-  Table table;
+  kept_range<Table> table;
 
   template <intent Intent>
   [[nodiscard]] auto bind(binder<Intent> /*b*/) const {
-    return [copies = &table](const chunk& c) { return repeated(copies->on(c)); };
+    return [copies = &*table](const chunk& c) { return repeated(copies->on(c)); };
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke::views {
-inline namespace YOKE_ABI {
+namespace yoke::views::inline YOKE_ABI {
 
 /// For every item, a cuda::std::span of the whole of its device's copy of a replicated buffer: a
 /// lookup table. It has no length, so use it in a zip.
 ///
 /// The span is const if the buffer is. A functor that writes to it changes only that device's
 /// copy, so combine the copies afterwards, as with all_reduce.
-template <detail::replicated_range Table>
+template <replicated_range Table>
 [[nodiscard]] auto whole(Table&& table) {
-  return detail::whole_view<detail::kept_t<Table>>{{}, std::forward<Table>(table)};
+  return detail::whole_view<detail::kept_t<Table>>{
+      {}, detail::kept_range<detail::kept_t<Table>>(std::forward<Table>(table))};
 }
 
 YOKE_ACCEPTS(whole, "a replicated or a replicated_view.");
 
-} // namespace YOKE_ABI
-} // namespace yoke::views
+} // namespace yoke::views::inline YOKE_ABI

@@ -6,13 +6,13 @@
 #include <tuple>
 #include <utility>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class... Ranges>
 class zip_view : public view_base<Ranges...> {
 public:
-  explicit zip_view(Ranges... ranges) : ranges_(std::forward<Ranges>(ranges)...) {
+  explicit zip_view(Ranges... ranges)
+      : ranges_(kept_range<Ranges>(std::forward<Ranges>(ranges))...) {
     static_cast<void>(common_size());
   }
 
@@ -24,14 +24,14 @@ public:
 
   template <intent Intent>
   [[nodiscard]] auto bind(binder<Intent> b) const {
-    const auto bind_all = [&](auto&... ranges) { return std::tuple{b.bind(ranges)...}; };
+    const auto bind_all = [&](auto&... ranges) { return std::tuple{b.bind(*ranges)...}; };
     return [cursors = std::apply(bind_all, ranges_)](const chunk& c) {
       return std::apply([&](const auto&... cursor) { return zip_flat(cursor(c)...); }, cursors);
     };
   }
 
 private:
-  std::tuple<Ranges...> ranges_;
+  std::tuple<kept_range<Ranges>...> ranges_;
 
   [[nodiscard]] std::optional<std::size_t> common_size() const {
     std::optional<std::size_t> common;
@@ -41,16 +41,14 @@ private:
         common = std::size(range);
       }
     };
-    std::apply([&](const auto&... ranges) { (add(ranges), ...); }, ranges_);
+    std::apply([&](const auto&... ranges) { (add(*ranges), ...); }, ranges_);
     return common;
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
-namespace yoke::views {
-inline namespace YOKE_ABI {
+namespace yoke::views::inline YOKE_ABI {
 
 /// The elements of several ranges side by side. Resident ranges, host ranges and indices may be
 /// mixed, and a zip within a zip adds its own members.
@@ -58,13 +56,16 @@ inline namespace YOKE_ABI {
 /// A functor gets the members as separate arguments, by reference where they can be written.
 /// Comparators and binary operators get each element as a cuda::std::tuple, and a functor that
 /// writes a zip returns one. Throws invalid_argument if the lengths differ.
-template <detail::readable... Ranges>
+template <bindable_range... Ranges>
   requires(sizeof...(Ranges) > 0)
 [[nodiscard]] auto zip(Ranges&&... ranges) {
   return detail::zip_view<detail::kept_t<Ranges>...>(std::forward<Ranges>(ranges)...);
 }
 
+/// The type of a zip of ranges that have names.
+template <class... Ranges>
+using zip_t = detail::zip_view<const Ranges&...>;
+
 YOKE_ACCEPTS(zip, "ranges, views::repeat and views::whole." YOKE_RANGES);
 
-} // namespace YOKE_ABI
-} // namespace yoke::views
+} // namespace yoke::views::inline YOKE_ABI

@@ -3,11 +3,11 @@
 
 #include <yoke/detail/cuda/fold.hpp>
 #include <yoke/detail/math/operators.hpp>
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/search.hpp>
-#include <yoke/detail/range/copies.hpp>
 #include <yoke/detail/range/overlap.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/range/concepts.hpp>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
@@ -15,11 +15,7 @@
 #include <optional>
 #include <type_traits>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-template <class Op, class R>
-concept combines = functor<Op, copy_value_t<R>, copy_value_t<R>, copy_value_t<R>>;
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T>
 constexpr scalar_type scalar_type_of() {
@@ -54,15 +50,14 @@ combine_fn combine_fn_for(Op op) {
   using A = accumulator_t<T, Op>;
   auto combine = returning<A>(accumulating<T>(op));
   using fold = fold_elements<T, A, decltype(combine)>;
-  return [combine](device& d, stream& in, const fold_rows& rows) {
-    launch_fold(d, in, fold{rows, combine});
-  };
+  return
+      [combine](stream_handle in, const fold_rows& rows) { launch_fold(in, fold{rows, combine}); };
 }
 
 /// Builds one collective and holds the pool's lock meanwhile. Only the newest on a pool may run.
 class collective_call {
 public:
-  /// Only the devices that have items in `used` are read; all of them if it is null.
+  /// Only the devices that have items in `used` are read. If it is null, each buffer's log decides.
   explicit collective_call(pool_base& pool, const partition* used = nullptr);
 
   /// Returns the copies of a buffer. Throws if it belongs to another pool.
@@ -111,12 +106,13 @@ public:
   template <class T, class Op>
   void add_reduction(const shards& g, std::size_t first, std::size_t count, Op op, const shards& to,
                      std::optional<std::size_t> only_on = {}) {
-    if (count == 0) return;
     exchange_.is_peer_mapped = exchange_.is_peer_mapped && g.is_peer_mapped;
-    flow& f = add_reduction<T>(count, op, to);
-    for (std::size_t d = 0; d < g.data.size(); ++d) {
-      if (used_ == nullptr || used_->counts()[d] > 0) f.sources.push_back({d, g.at(d, first)});
-      if (only_on.value_or(d) == d) f.targets.push_back({d, to.at(d)});
+    for (std::size_t done = 0; done < count;) {
+      flow& f = add_reduction<T>(count - done, op, to);
+      choose_sources(g, first + done, f);
+      for (std::size_t d = 0; d < g.data.size(); ++d)
+        if (only_on.value_or(d) == d) f.targets.push_back({d, to.at(d, done)});
+      done += f.count;
     }
   }
 
@@ -127,23 +123,31 @@ public:
       add_reduction<T>(g, first + x.partition.offset(d), x.partition.counts()[d], op, x, d);
   }
 
-  YOKE_ON_DEMAND
   void run(const std::string& name);
+
+  /// Logs that the copies of `g` have been combined. The call has succeeded.
+  void note_combined(const shards& g) const;
 
 private:
   runtime& pool_;
   std::unique_lock<std::recursive_mutex> lock_;
   const partition* used_;
   exchange& exchange_;
+
+  /// Lists the copies that count from element `first` of `g` on, and shortens the flow to the
+  /// elements for which that list holds.
+  void choose_sources(const shards& g, std::size_t first, flow& f) const;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+/// Returns the log of a replicated buffer. For a user's own buffers it first adds that they may
+/// have been written, if the user has called order_after since their last collective.
+write_log& current_log(const shards& g);
+
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 YOKE_INLINE collective_call::collective_call(pool_base& pool, const partition* used)
     : pool_(runtime_of(pool)), lock_(pool_.lock()), used_(used), exchange_(pool_.blank_exchange()) {
@@ -160,14 +164,64 @@ YOKE_INLINE std::vector<flow::target> collective_call::every_copy(const shards& 
   return targets;
 }
 
-YOKE_INLINE_ON_DEMAND
-void collective_call::run(const std::string& name) {
+YOKE_INLINE write_log& current_log(const shards& g) {
+  storage& root = *g.root;
+  if (root.is_users() &&
+      std::exchange(root.announcements, g.owner->announcements) != g.owner->announcements)
+    for (std::size_t d = 0; d < g.data.size(); ++d)
+      root.log->update(d, root.logged_range(), [](copy_state& s) { s.may_have_changed = true; });
+  return *root.log;
+}
+
+YOKE_INLINE void collective_call::choose_sources(const shards& g, std::size_t first,
+                                                 flow& f) const {
+  if (used_ != nullptr) {
+    for (std::size_t d = 0; d < g.data.size(); ++d)
+      if (used_->counts()[d] > 0) f.sources.push_back({d, g.at(d, first)});
+    return;
+  }
+  std::pmr::vector<std::size_t> devices(&pool_.heap);
+  const std::size_t begin = g.logged_range().begin + first * g.element_bytes;
+  f.count = (current_log(g).sources({begin, begin + f.count * g.element_bytes}, devices) - begin) /
+            g.element_bytes;
+  for (const std::size_t d : devices)
+    f.sources.push_back({d, g.at(d, first)});
+}
+
+YOKE_INLINE void collective_call::note_combined(const shards& g) const {
+  write_log& log = current_log(g);
+  log.is_consulted =
+      used_ == nullptr && pool_.size() > 1 && (log.is_consulted || log.has_run(g.logged_range()));
+  log.note_combined(g.logged_range());
+}
+
+inline bool has_same_sources(const flow& a, const flow& b) {
+  return std::equal(a.sources.begin(), a.sources.end(), b.sources.begin(), b.sources.end(),
+                    [](flow::source x, flow::source y) { return x.device == y.device; });
+}
+
+YOKE_INLINE void collective_call::run(const std::string& name) {
+  const std::vector<flow>& flows = exchange_.flows;
+  // The reductions of one exchange must read the same devices.
+  if (!exchange_.combine_fns.empty() &&
+      std::ranges::any_of(flows, [&](const flow& f) { return !has_same_sources(f, flows[0]); })) {
+    exchange one = exchange_;
+    for (std::size_t i = 0; i < flows.size(); ++i) {
+      one.flows = {flows[i]};
+      one.combine_fns = {exchange_.combine_fns[i]};
+      pool_.send(name, one);
+    }
+    return;
+  }
   if (used_ == nullptr || used_->total() > 0) return pool_.send(name, exchange_);
-  if (any_where(exchange_.flows, [](const flow& f) { return f.op == operation::other; }))
+  if (std::ranges::any_of(exchange_.flows, [](const flow& f) { return f.op == operation::other; }))
     throw invalid_argument("no device had items, and the operator has no known identity, so " +
                            name + " has no result. Skip the step.");
+  for (const flow& f : flows)
+    for (const flow::target& t : f.targets)
+      pool_.use(t.device, {t.data, f.count * f.element_bytes, true});
   pool_.on_devices(
-      name, pool_.one_each(),
+      name, partition(std::vector<std::size_t>(pool_.size(), 1)),
       [&](shard& s) {
         for (const flow& f : exchange_.flows)
           for (const flow::target& t : f.targets)
@@ -177,6 +231,5 @@ void collective_call::run(const std::string& name) {
       false);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

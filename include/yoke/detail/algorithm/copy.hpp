@@ -1,17 +1,29 @@
 // Copies that need no kernel, because both sides hold the same type contiguously.
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/range/copies.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/range/concepts.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
-/// A host range, a vector on the devices or a replicated buffer, of T.
-template <class R, class T>
-concept contiguous_of =
-    host_range_of<R, T> || (sharded_range<R> && std::is_same_v<value_t<R>, T>) ||
-    (replicated_range<R> && std::is_same_v<copy_value_t<R>, T>);
+/// Returns the elements of a matrix or a ragged vector, and any other range as it is.
+template <class R>
+decltype(auto) flattened(R& range) {
+  if constexpr (row_container<R>) {
+    return range.elements();
+  } else {
+    return range;
+  }
+}
+
+template <row_container Rows>
+std::size_t row_length(const Rows& rows, [[maybe_unused]] std::size_t row) {
+  if constexpr (requires { rows.width(); }) {
+    return rows.width();
+  } else {
+    return static_cast<std::size_t>(rows.offsets().between(row, row + 1));
+  }
+}
 
 void copy_from_host(pool_base& pool, const void* from, std::size_t length, const shards& to,
                     bool is_replicated);
@@ -20,19 +32,16 @@ void copy_into_host(pool_base& pool, const shards& from, void* to, std::size_t l
                     bool is_replicated);
 
 /// Between two vectors, whose partitions may differ.
-YOKE_ON_DEMAND
 void copy_shards(pool_base& pool, const shards& from, const shards& to);
 
 /// Fills each device's part of `to` from that device's own copy.
 void copy_own_parts(pool_base& pool, const shards& copies, const shards& to, bool is_replicated);
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Checks a copy's two sides, and returns the pool's lock.
 inline auto check_copy(pool_base& pool, const memory_extent& from, const memory_extent& to) {
@@ -59,18 +68,19 @@ YOKE_INLINE void copy_into_host(pool_base& pool, const shards& from, void* to, s
                 runtime_of(pool).host_kind(to, length * from.element_bytes));
 }
 
-YOKE_INLINE_ON_DEMAND
-void copy_shards(pool_base& pool, const shards& from, const shards& to) {
+YOKE_INLINE void copy_shards(pool_base& pool, const shards& from, const shards& to) {
   const auto lock = check_copy(pool, from, to);
   exchange copies;
-  for (std::size_t d = 0; d < pool.size(); ++d)
-    gather_range(copies, from, to.partition.offset(d), to.partition.counts()[d], {d, to.at(d)});
+  gather_shards(copies, from, to, to.partition);
   runtime_of(pool).send("copy", copies);
 }
 
 YOKE_INLINE void copy_own_parts(pool_base& pool, const shards& copies, const shards& to,
                                 bool is_replicated) {
   const auto lock = check_copy(pool, {copies, true}, {to, is_replicated});
+  copies.use(false);
+  to.use(true);
+  if (is_replicated) to.note_overwritten(copy_state::content::given);
   const auto copy_own = [&](shard& s) {
     const std::size_t d = s.device();
     copy_on_device(s, to.at(d), copies.at(d, is_replicated ? 0 : to.partition.offset(d)),
@@ -79,6 +89,5 @@ YOKE_INLINE void copy_own_parts(pool_base& pool, const shards& copies, const sha
   runtime_of(pool).on_devices("copy", to.partition, copy_own, false);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

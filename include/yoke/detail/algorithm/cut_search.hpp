@@ -1,8 +1,8 @@
 // The host's part in cutting sorted shards: it chooses pivots by position, and sees only ranks.
 #pragma once
 
-#include <yoke/detail/device/cccl.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/kernel/cccl.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/partition.hpp>
 
@@ -13,8 +13,7 @@
 #include <utility>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Evenly spaced pivots among the elements [low, low + width) of one device.
 struct pivot_run {
@@ -68,13 +67,11 @@ private:
   void tighten(std::size_t border);
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 YOKE_INLINE cut_search::cut_search(const partition& split, std::size_t segments, std::size_t pivots)
     : split_(split), segments_(segments), pivots_(pivots),
@@ -147,9 +144,8 @@ YOKE_INLINE count_table cut_search::cuts() const {
 YOKE_INLINE void cut_search::require(bool is_consistent) {
   if (!is_consistent)
     throw invalid_argument(
-        "the comparator is no strict weak order, as `a < b` is not with NaN. The "
-        "sort may have lost or repeated elements, so fill the vectors again. "
-        "std::less and std::greater sort NaN to the ends.");
+        "the comparator is no strict weak order, as `a <= b` is not, nor `a.x < b.x` with NaN. "
+        "The sort has left its elements in some order.");
 }
 
 YOKE_INLINE std::size_t cut_search::offset(std::size_t border) const {
@@ -170,6 +166,5 @@ YOKE_INLINE void cut_search::tighten(std::size_t border) {
   }
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

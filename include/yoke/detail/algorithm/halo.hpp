@@ -1,15 +1,22 @@
 #pragma once
 
 #include <yoke/container/redistribute.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/range/chunk_loop.hpp>
 
 #include <algorithm>
+#include <cassert>
 #include <cstddef>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
+
+/// Returns `offset`, which a debug build requires to lie in [least, most], or else the nearer end.
+__host__ __device__ inline std::ptrdiff_t within_reach(std::ptrdiff_t offset, std::ptrdiff_t least,
+                                                       std::ptrdiff_t most) {
+  assert(offset >= least && offset <= most && "yoke: a stencil or a kernel read past its width");
+  return offset < least ? least : offset > most ? most : offset;
+}
 
 /// One device's shard of a vector, with copies of the elements on either side of it.
 template <class T>
@@ -19,7 +26,8 @@ struct haloed_shard {
   std::ptrdiff_t count, before, after;
   std::ptrdiff_t period; ///< The vector's length, or 0 for clamped edges.
 
-  /// Returns element `i` of the shard, which may lie outside it and outside the vector.
+  /// Returns element `i` of the shard, which may lie outside it by the halos' width, and outside
+  /// the vector.
   __host__ __device__ const T& operator[](std::ptrdiff_t i) const { return *row(i, 1); }
 
   /// The same for a matrix, whose counts are of rows that have `width` elements.
@@ -55,10 +63,17 @@ struct haloed_rows {
 /// The elements that each shard of a vector can see on other devices.
 class halo_copies {
 public:
-  exchange& copies; ///< They fill the halos.
-
-  YOKE_ON_DEMAND
+  /// Allocates them. `x` must outlive this.
   halo_copies(const shards& x, std::size_t width, bool is_periodic);
+
+  /// Returns the copies that fill the halos, in the pool's `blank_exchange`.
+  [[nodiscard]] const exchange& transfers() const;
+
+  /// Returns a read of a device's halos.
+  [[nodiscard]] memory_use room_on(std::size_t device) const {
+    if (rooms_.empty() || !rooms_[device]) return {nullptr, 0, false};
+    return {rooms_[device].get(), (before(device) + after(device)) * x_.element_bytes, false};
+  }
 
   [[nodiscard]] std::size_t before(std::size_t device) const {
     return std::min(width_, is_periodic_ ? others(device) : x_.partition.offset(device));
@@ -90,17 +105,14 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
-YOKE_INLINE_ON_DEMAND
-halo_copies::halo_copies(const shards& x, std::size_t width, bool is_periodic)
-    : copies(x.owner->blank_exchange()), x_(x), width_(width), is_periodic_(is_periodic) {
+YOKE_INLINE halo_copies::halo_copies(const shards& x, std::size_t width, bool is_periodic)
+    : x_(x), width_(width), is_periodic_(is_periodic) {
   if (width > item_limit >> 16)
     throw invalid_argument(text({"a stencil's width is ", width,
                                  ", past the limit of 2^47. Was a negative number converted?"}));
@@ -110,7 +122,13 @@ halo_copies::halo_copies(const shards& x, std::size_t width, bool is_periodic)
     if (split.counts()[d] > 0) longest = std::max(longest, before(d) + after(d));
   if (longest == 0) return;
   rooms_ = x.owner->allocate_scratch(saturating_product(longest, x.element_bytes), &split);
+}
 
+YOKE_INLINE const exchange& halo_copies::transfers() const {
+  const shards& x = x_;
+  const partition& split = x.partition;
+  exchange& copies = x.owner->blank_exchange();
+  if (rooms_.empty()) return copies;
   const std::size_t n = split.total();
   const auto gather = [&](std::size_t d, std::size_t at, std::size_t first, std::size_t count) {
     const std::size_t head = std::min(count, n - first); // A periodic halo may wrap around.
@@ -122,8 +140,8 @@ halo_copies::halo_copies(const shards& x, std::size_t width, bool is_periodic)
     gather(d, 0, (split.offset(d) + n - before(d)) % n, before(d));
     gather(d, before(d), split.offset(d + 1) % n, after(d));
   }
+  return copies;
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

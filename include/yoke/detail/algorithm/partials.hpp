@@ -6,8 +6,7 @@
 
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T, class F>
 struct serial_call {
@@ -67,5 +66,4 @@ inline bool is_spread(const partition& split) {
   return split.counts()[largest_share(split)] < split.total();
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

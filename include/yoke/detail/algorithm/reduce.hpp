@@ -4,11 +4,11 @@
 #include <yoke/detail/cpu/reduce.hpp>
 #include <yoke/detail/cuda/reduce.hpp>
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// The reduction of each chunk, and a device that took part.
 template <class T>
@@ -35,6 +35,30 @@ chunk_reductions<T> reduce_chunks(chunk_loop& loop, std::optional<T> init, Op op
   return found;
 }
 
+/// Returns the options of a pass that only inspects the ranges of other work.
+inline pass_options untimed_pass() {
+  pass_options options;
+  options.is_preparation = true;
+  return options;
+}
+
+/// Returns a chunk's part of a vector.
+template <class T>
+const T* chunk_of(const shards& vector, const chunk& c) {
+  return reinterpret_cast<const T*>(
+      vector.at(c.device(), c.begin() - vector.partition.offset(c.device())));
+}
+
+/// Returns the sum, modulo 2^64, of what `values(chunk)` reads in an untimed pass.
+template <class Values>
+std::uint64_t sum_over_chunks(chunk_loop& loop, Values values) {
+  const auto found = reduce_chunks<std::uint64_t>(loop, {}, std::plus{}, values, untimed_pass());
+  std::uint64_t sum = 0;
+  for (const chunk_result<std::uint64_t>& part : found.parts)
+    sum += part.value;
+  return sum;
+}
+
 /// Combines `init` and the elements of `in`, in no order. It is empty if there is neither. The
 /// result is not yet rounded to T.
 template <class T, class In, class Op, class A = accumulator_t<T, Op>>
@@ -54,5 +78,4 @@ work_key reduction_key(const char* label) {
   return work_key::of<void(model_t<const In>, F, T, Op)>(label);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

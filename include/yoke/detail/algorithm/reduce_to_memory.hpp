@@ -4,24 +4,25 @@
 #include <yoke/plan/plan.hpp>
 #include <yoke/plan/throughput_weighted.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Combines the copies of `g` into host memory, and waits. It works a window at a time, in the
 /// memory that each device keeps back for temporaries, so it works on devices that are full.
 template <class G, class Op>
 void reduce_to_memory(pool_base& pool, const G& g, Op op, const partition* used, void* result) {
-  using T = copy_value_t<G>;
+  using T = replicated_value_t<G>;
   const collective_call whole(pool, used);
   const shards& copies = whole.readable(g);
-  if (pool.size() == 1 && (used == nullptr || used->total() > 0))
-    return copies.download(result, copies.partition, memory_kind::pageable);
+  if (pool.size() == 1 && (used == nullptr || used->total() > 0)) {
+    copies.download(result, copies.partition, memory_kind::pageable);
+    return whole.note_combined(copies);
+  }
   runtime& owner = runtime_of(pool);
   std::size_t most = g.size();
   for (std::size_t d = 0; d < pool.size(); ++d)
     most =
         std::min(most, std::max<std::size_t>(owner.properties(d).staging_bytes / 4 / sizeof(T), 1));
-  const std::vector<buffer> rooms = owner.allocate_scratch(most * sizeof(T));
+  const std::vector<buffer> rooms = owner.allocate_scratch(most * sizeof(T), nullptr);
   shards pieces{copies.owner, {}, sizeof(T)};
   for (const buffer& room : rooms)
     pieces.data.push_back(room.get());
@@ -35,7 +36,7 @@ void reduce_to_memory(pool_base& pool, const G& g, Op op, const partition* used,
     call.run("reduce_to_host");
     pieces.download(static_cast<T*>(result) + first, pieces.partition, memory_kind::pageable);
   }
+  whole.note_combined(copies);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

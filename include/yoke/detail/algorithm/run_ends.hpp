@@ -3,8 +3,7 @@
 
 #include <yoke/detail/range/backends.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// The two ends of what one device has reduced so far.
 template <class K, class V>
@@ -95,5 +94,4 @@ struct write_first_run {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -9,8 +9,7 @@
 #include <optional>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T, class Op>
 struct advance_carry {
@@ -77,5 +76,4 @@ void scan_chunks(pool_base& pool, chunk_loop& loop, Values values, Target target
   loop.run(scan_chunk, loop.is_streamed() ? pass_options() : whole_shards());
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

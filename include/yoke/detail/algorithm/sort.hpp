@@ -10,8 +10,7 @@
 #include <numeric>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Returns the number of waves in which GPUs exchange their elements, so that one is merged while
 /// the next is on its way. Issuing a wave takes about one latency for each pair of devices, which
@@ -66,7 +65,7 @@ public:
       loop_.run(sort_shard, whole_shards());
       if (is_spread(split_)) exchange_and_merge();
     } catch (...) {
-      copy_back(); // Under a strict weak order, no element is lost whatever went wrong.
+      copy_back(); // Each step leaves every element in the current buffers, even if it throws.
       throw;
     }
     copy_back();
@@ -93,7 +92,7 @@ private:
   /// Chooses several waves if they pay, and if there is room for a segment beside `bytes`.
   void plan_exchange(std::vector<std::size_t> bytes) {
     runtime& pool = runtime_of(pool_);
-    pool.test_links(); // Their tests must not wait behind the sorts.
+    static_cast<void>(pool.test_links()); // Their tests must not wait behind the sorts.
     pivots_ = pivots_for(pool, split_, sizeof(K));
     waves_ = waves_for(
         pool, split_, sizeof(K) + (buffers::has_values ? sizeof(typename buffers::value_type) : 0));
@@ -211,5 +210,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

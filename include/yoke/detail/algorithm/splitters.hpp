@@ -9,8 +9,7 @@
 #include <memory>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Returns the number of pivots for a round. A GPU's round trip costs as much as ranking thousands,
 /// which cuts most sorts in two rounds. A CPU's costs little.
@@ -99,5 +98,4 @@ count_table find_cuts(runtime& pool, const partition& split, cut_search& search,
   return search.cuts();
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -6,8 +6,7 @@
 
 #include <algorithm>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// `count` of a shard's items. They start at `first`, and skip `gap` items after the first `head`.
 struct stencil_part {
@@ -18,6 +17,33 @@ struct stencil_part {
   }
 };
 
+/// The elements of one of a stencil's inputs, where its output lies.
+class stencil_input {
+public:
+  /// Adds them to the loop. It copies them if they are split otherwise than `to`. `x` must outlive
+  /// this.
+  stencil_input(builtin_loop& loop, const shards& x, const shards& to) : elements_(&x) {
+    x.require_pool(*to.owner);
+    require_one_length("stencil", x.partition.total(), to.partition.total());
+    if (x.partition != to.partition) {
+      copy_ =
+          std::make_unique<storage>(to.owner, to.partition, x.element_bytes,
+                                    "a stencil's input that is split otherwise than its output");
+      exchange copies;
+      gather_shards(copies, x, *copy_, to.partition);
+      to.owner->send("stencil: inputs", copies);
+      elements_ = copy_.get();
+    }
+    loop.add_shards(*elements_, false);
+  }
+
+  const shards& operator*() const { return *elements_; }
+
+private:
+  const shards* elements_;
+  std::unique_ptr<storage> copy_;
+};
+
 /// Calls `compute(shard, halos, part)` for the items that need no halo, and then for the others.
 template <class Compute>
 void run_stencil(chunk_loop& loop, const shards& from, const shards& to, std::size_t width,
@@ -25,7 +51,6 @@ void run_stencil(chunk_loop& loop, const shards& from, const shards& to, std::si
   if (overlap_of(from, to) != overlap::none)
     throw invalid_argument(
         "a stencil cannot work in place. Write to a second vector, and swap the two.");
-  require_lined_up("stencil", from.partition, to.partition);
   if (loop.fixed_partition().total() == 0) return;
 
   const halo_copies borders(from, width, ends == edges::periodic);
@@ -38,12 +63,12 @@ void run_stencil(chunk_loop& loop, const shards& from, const shards& to, std::si
             at_ends ? stencil_part{count - inner, 0, head, inner}
                     : stencil_part{inner, head, inner, 0});
   };
-  from.owner->send("stencil halos", borders.copies,
+  const exchange& copies = borders.transfers();
+  from.owner->send("stencil halos", copies,
                    [&] { loop.run([&](chunk& c) { compute_part(c, false); }, whole_shards()); });
-  if (!borders.copies.flows.empty())
+  if (!copies.flows.empty())
     from.owner->on_devices(
         "stencil borders", from.partition, [&](shard& s) { compute_part(s, true); }, false);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -4,8 +4,7 @@
 #include <yoke/detail/cuda/transform.hpp>
 #include <yoke/range/chunk_loop.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// out[i] = f(in[i]). The members of a zip go to the backend as separate inputs, so that it can
 /// load each in its best way. `unchanged` takes a zip's element whole.
@@ -29,5 +28,4 @@ void transform_range(pool_base& pool, const char* label, const In& in, Out& out,
   });
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

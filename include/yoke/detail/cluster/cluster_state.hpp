@@ -2,8 +2,7 @@
 
 #include <yoke/detail/cluster/rank_consensus.hpp>
 #include <yoke/detail/container/storage.hpp>
-#include <yoke/detail/device/system_limits.hpp>
-#include <yoke/detail/schedule/explain.hpp>
+#include <yoke/detail/runtime/explain.hpp>
 
 #include <algorithm>
 #include <array>
@@ -14,8 +13,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Whether this process may be one of several ranks, which could share a machine's GPUs.
 inline bool may_have_other_ranks() {
@@ -32,12 +30,12 @@ struct default_pool_deferral {
 
   default_pool_deferral() noexcept {
     bool (*none)() = nullptr;
-    deferred_start::is_wanted.compare_exchange_strong(none, own);
+    may_share_gpus.compare_exchange_strong(none, own);
   }
   default_pool_deferral(const default_pool_deferral&) = delete;
   default_pool_deferral& operator=(const default_pool_deferral&) = delete;
   ~default_pool_deferral() {
-    deferred_start::is_wanted.compare_exchange_strong(own, nullptr);
+    may_share_gpus.compare_exchange_strong(own, nullptr);
   } // Its library may be unloaded.
 };
 YOKE_PER_LIBRARY inline default_pool_deferral defers_default_pools;
@@ -154,7 +152,7 @@ public:
       own.work = part_of(work, own.first, own.split.total());
       const auto lock = local.lock();
       part(own);
-      local.wait(); // A device that has failed is noticed only by waiting for it.
+      local.wait(false); // A device that has failed is noticed only by waiting for it.
     });
     std::vector<share_timing> timings(devices.size());
     std::ranges::copy(result.timings, &timings[first_device()]);
@@ -195,7 +193,7 @@ private:
   /// ones.
   void divide_gpus(const std::string& machine_name) {
     const bool has_started = access::has_started(pool);
-    const bool is_default = !has_started || runtime_of(pool).selection().is_default;
+    const bool is_default = !has_started || runtime_of(pool).has_default_devices();
     const std::vector<device_info> gpus =
         is_default ? candidate_gpus() : std::vector<device_info>();
     std::string key = machine_name;
@@ -245,7 +243,7 @@ private:
   void divide_memory(const std::string& machine_name) {
     runtime& local = runtime_of(pool);
     std::vector<std::uint64_t> own, all;
-    for (const device_info& d : local.selection().members)
+    for (const device_info& d : local.infos())
       own.push_back(stable_hash(text({machine_name, " ", memory_name(d)})));
     for (const std::string& packed : ranks.world.gather(pack(own)))
       std::ranges::copy(unpack<std::vector<std::uint64_t>>(packed), std::back_inserter(all));
@@ -254,5 +252,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

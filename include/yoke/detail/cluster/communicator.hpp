@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/detail/device/posix.hpp>
+#include <yoke/detail/util/posix.hpp>
 #include <yoke/plan/error.hpp>
 #include <yoke/plan/partition.hpp>
 

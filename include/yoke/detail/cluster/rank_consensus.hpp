@@ -2,9 +2,9 @@
 
 #include <yoke/detail/cluster/communicator.hpp>
 #include <yoke/detail/cluster/packet.hpp>
-#include <yoke/detail/device/posix.hpp>
-#include <yoke/detail/device/stream.hpp>
-#include <yoke/detail/plan/function_ref.hpp>
+#include <yoke/detail/util/function_ref.hpp>
+#include <yoke/detail/util/posix.hpp>
+#include <yoke/detail/util/waiting.hpp>
 #include <yoke/plan/error.hpp>
 
 #include <algorithm>

@@ -7,8 +7,7 @@
 #include <memory>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Returns the partition of the values that belong to those rows.
 partition values_of_rows(const running_totals& offsets, const partition& rows);
@@ -20,12 +19,10 @@ std::unique_ptr<storage> ragged_storage(const std::shared_ptr<runtime>& pool,
                                         const partition& which, std::size_t offset_bytes,
                                         std::size_t value_bytes, std::string_view what);
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 YOKE_INLINE partition values_of_rows(const running_totals& offsets, const partition& rows) {
   std::vector<std::size_t> counts = rows.counts();
@@ -35,13 +32,12 @@ YOKE_INLINE partition values_of_rows(const running_totals& offsets, const partit
 }
 
 template <class Offset>
-void upload_offsets(device& d, std::byte* target, const running_totals& offsets, std::size_t first,
+void upload_offsets(shard& s, std::byte* target, const running_totals& offsets, std::size_t first,
                     std::size_t rows) {
   std::vector<Offset> own(rows + 1);
   for (std::size_t row = 0; row <= rows; ++row)
     own[row] = static_cast<Offset>(offsets.between(first, first + row));
-  d.link.upload(target, reinterpret_cast<const std::byte*>(own.data()), own.size() * sizeof(Offset),
-                memory_kind::pageable, d.main);
+  upload(s, reinterpret_cast<Offset*>(target), own.data(), own.size());
 }
 
 YOKE_INLINE std::unique_ptr<storage>
@@ -63,14 +59,13 @@ ragged_storage(const std::shared_ptr<runtime>& pool, const running_totals& offse
   made->values = std::make_unique<storage>(pool, partition(std::move(values)), value_bytes, what);
   const auto upload = [&](shard& s) {
     const std::size_t d = s.device();
-    (offset_bytes == 4 ? upload_offsets<std::int32_t>
-                       : upload_offsets<std::int64_t>)(access::device_of(s), made->at(d), offsets,
-                                                       rows.offset(d), rows.counts()[d]);
+    (offset_bytes == 4
+         ? upload_offsets<std::int32_t>
+         : upload_offsets<std::int64_t>)(s, made->at(d), offsets, rows.offset(d), rows.counts()[d]);
   };
   pool->on_devices("upload", which, upload, false);
   return made;
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

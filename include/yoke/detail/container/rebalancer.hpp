@@ -1,7 +1,9 @@
 #pragma once
 
 #include <yoke/container/redistribute.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/runtime/work_history.hpp>
+#include <yoke/detail/tuning.hpp>
+#include <yoke/detail/util/compilation.hpp>
 
 #include <algorithm>
 #include <initializer_list>
@@ -9,20 +11,17 @@
 #include <span>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
-YOKE_ON_DEMAND
 bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given);
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
+#include <yoke/detail/container/shared_history.hpp>
 #include <yoke/detail/plan/partition_search.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Whether two partitions divide their items in the same proportions, in whole rows.
 inline bool lines_up(const partition& a, const partition& b) {
@@ -33,11 +32,11 @@ inline bool lines_up(const partition& a, const partition& b) {
 }
 
 /// Chooses a new partition for vectors that line up, from the work that has run on them.
-YOKE_ON_DEMAND
 class rebalancer {
 public:
   rebalancer(runtime& pool, std::span<storage* const> vectors)
-      : pool_(pool), vectors_(vectors), devices_(pool.infos().begin(), pool.infos().end()) {
+      : pool_(pool), vectors_(vectors), devices_(pool.infos().begin(), pool.infos().end()),
+        history_(pool.layouts, vectors) {
     const partition& first = vectors[0]->partition;
     std::size_t rows = 0;
     for (const storage* v : vectors) {
@@ -48,25 +47,16 @@ public:
                   ", which do not line up. Call it for each, or use yoke::redistribute."}));
       rows = std::gcd(rows, v->partition.total() / v->partition.width());
     }
-    layout merged; // A call may be in the history of several of the layouts, and counts once.
-    for (const storage* v : vectors)
-      for (const resident_work& use : v->shared_layout().history) {
-        if (!is_theirs(use)) continue;
-        resident_work& kept = merged.touch(use);
-        if (use.calls > kept.calls)
-          kept = {use.key,     use.items,   kept.rows,       use.calls,
-                  use.weights, use.vectors, use.recent_calls};
-        rows = std::gcd(rows, use.rows);
-      }
-    uses_ = std::move(merged.history);
+    for (const resident_work& use : history_.uses)
+      rows = std::gcd(rows, use.rows);
     now_ = in_rows(first, first.total() / rows);
   }
 
   bool run() {
-    if (pool_.policy().gives_costs && uses_.empty()) return false;
     bool has_moved = false;
     try {
-      const partition best = pool_.policy().gives_costs ? fastest() : as_if_new();
+      const partition best =
+          pool_.policy().gives_costs && !history_.uses.empty() ? fastest() : as_if_new();
       std::vector<partition> next;
       for (const storage* v : vectors_)
         next.push_back(scaled(best, v->partition));
@@ -75,11 +65,7 @@ public:
     } catch (const capacity_error&) { // There is no room for new shards beside the old.
       return false;
     }
-    for (const storage* v : vectors_) // The history moves too, and then weighs half as much.
-      for (const resident_work& use : uses_)
-        v->shared_layout().touch(use) = {use.key,     use.items,
-                                         use.rows,    has_moved ? (use.calls + 1) / 2 : use.calls,
-                                         use.weights, use.vectors};
+    history_.write_back(has_moved);
     return has_moved;
   }
 
@@ -87,6 +73,7 @@ private:
   /// One kind of work. `often` is its calls for each call of the most frequent.
   struct priced_use {
     const resident_work* work;
+    running_totals weights;
     double often;
     std::vector<device_cost> costs;
     const work_record* record;
@@ -95,15 +82,9 @@ private:
   runtime& pool_;
   std::span<storage* const> vectors_;
   std::vector<device_info> devices_;
-  std::vector<resident_work> uses_;
+  shared_history history_;
   std::vector<priced_use> priced_;
   partition now_;
-
-  /// Work that is known to have used other vectors only does not count.
-  [[nodiscard]] bool is_theirs(const resident_work& use) const {
-    return use.vectors.empty() ||
-           any_where(vectors_, [&](const storage* v) { return contains(use.vectors, v->serial); });
-  }
 
   [[nodiscard]] partition scaled(const partition& rows, const partition& like) const {
     const partition elements = rows * (like.total() / like.width() / now_.total());
@@ -134,7 +115,7 @@ private:
     work.items = now_.total();
     for (const storage* v : vectors_) {
       work.bytes_per_item += v->partition.total() / work.items * v->element_bytes;
-      if (v->row_offsets.size() == work.items + 1) work.cost_prefix = v->row_offsets;
+      if (v->row_offsets.size() == work.items + 1) work.cost_prefix = costs_of_rows(v->row_offsets);
     }
     if (!work.cost_prefix.empty()) {
       std::vector<double> bytes(work.items + 1);
@@ -143,23 +124,26 @@ private:
       work.bytes_prefix = bytes;
       work.bytes_per_item = 0;
     }
-    return pool_.policy().plan(devices, uses_.empty() ? work : named(work, uses_.back().key));
+    if (pool_.policy().gives_costs) work.min_gain = tuning::least_gain;
+    work.previous = now_;
+    return pool_.policy().plan(
+        devices, history_.uses.empty() ? work : named(work, history_.uses.back().key));
   }
 
   void price_uses() {
     double most_calls = 0;
-    for (const resident_work& use : uses_)
+    for (const resident_work& use : history_.uses)
       most_calls = std::max(most_calls, static_cast<double>(use.calls));
-    for (const resident_work& use : uses_) {
+    for (const resident_work& use : history_.uses) {
       workload work;
       work.items = use.items;
-      work.cost_prefix = use.weights;
+      work.cost_prefix = use.weights.lock();
       work = named(work, use.key);
       const std::vector<cost> costs = pool_.policy().estimates(devices_, work);
-      priced_.push_back({&use, static_cast<double>(use.calls) / most_calls,
+      priced_.push_back({&use, work.cost_prefix, static_cast<double>(use.calls) / most_calls,
                          costs.empty() ? pool_.policy().device_costs(devices_, work)
                                        : device_costs_of(costs, devices_, 1),
-                         pool_.history().find(use.key)});
+                         pool_.record_of(use.key)});
     }
   }
 
@@ -168,10 +152,9 @@ private:
     double seconds = 0;
     for (const priced_use& use : priced_) {
       const std::size_t width = use.work->items / now_.total();
-      const running_totals& weights = use.work->weights;
       seconds += use.often * use.costs[device].step *
-                 (weights.empty() ? static_cast<double>((last - first) * width)
-                                  : weights.between(first * width, last * width));
+                 (use.weights.empty() ? static_cast<double>((last - first) * width)
+                                      : use.weights.between(first * width, last * width));
     }
     return seconds;
   }
@@ -181,7 +164,7 @@ private:
     for (std::size_t d = 0; use.record != nullptr && d < devices_.size(); ++d) {
       const work_record::share& share = use.record->shares[d];
       if (share.last.items != now_.counts()[d] * (use.work->items / now_.total()) ||
-          (share.last.items > 0 && share.repeats == 0))
+          (share.last.items > 0 && share.steady.count() == 0))
         return false;
     }
     return use.record != nullptr;
@@ -194,7 +177,7 @@ private:
     for (const storage* v : vectors_)
       if (!search) search = v->search;
     const auto is_running = [&](const priced_use& use) { return use.work->recent_calls > 0; };
-    const bool has_timings = learns && any_where(priced_, [&](const priced_use& use) {
+    const bool has_timings = learns && std::ranges::any_of(priced_, [&](const priced_use& use) {
                                return use.often > 0.5 && is_running(use) && is_measured(use);
                              });
     if (!has_timings && search && search->is_on_trial(now_)) return now_;
@@ -207,11 +190,13 @@ private:
     };
     const auto fits = [&](std::size_t d, std::size_t first, std::size_t last) {
       return bytes_of(first, last) <= static_cast<double>(devices_[d].available_memory) &&
-             !any_where(priced_, [&](const priced_use& use) { return use.costs[d].cap == 0; });
+             std::ranges::none_of(priced_,
+                                  [&](const priced_use& use) { return use.costs[d].cap == 0; });
     };
     const auto to_move = [&](const partition& next) { return seconds_to_move(next); };
     std::vector<double> fixed(devices_.size());
-    partition_search::situation s{{now_, fixed}, 0, true, 0.015, fixed, expect, fits, to_move};
+    partition_search::situation s{{now_, fixed}, 0,      true, tuning::least_gain,
+                                  fixed,         expect, fits, to_move};
     has_timings ? take_timings(s, fixed) : take_expectations(s, fixed);
     if (!has_timings) return search && learns ? now_ : partition_search().next(s);
     if (!search) search = std::make_shared<partition_search>();
@@ -229,8 +214,8 @@ private:
     }
   }
 
-  /// The least of a few timings ignores a stall. Rows of uneven cost mislead the policy's fit of
-  /// fixed costs, so those are held to the time of a launch.
+  /// Rows of uneven cost mislead the policy's fit of fixed costs, so those are held to the time of
+  /// a launch.
   void take_timings(partition_search::situation& s, std::span<double> fixed) const {
     double noise = 0, seconds = 0;
     for (const priced_use& use : priced_) {
@@ -239,12 +224,10 @@ private:
         fixed[d] += use.often * std::min(use.costs[d].fixed, 2 * devices_[d].latency);
         if (now_.counts()[d] == 0) continue;
         const work_record::share& share = use.record->shares[d];
-        const auto recent =
-            std::span(share.recent).first(std::min(share.repeats, share.recent.size()));
-        const double taken = use.often * *std::min_element(recent.begin(), recent.end());
+        const double taken = use.often * share.steady.seconds();
         s.now.seconds[d] += taken;
-        s.is_confirmed = s.is_confirmed && (share.repeats > 1 || use.often <= 0.5);
-        noise += taken * share.noise;
+        s.is_confirmed = s.is_confirmed && (share.steady.count() > 1 || use.often <= 0.5);
+        noise += taken * share.steady.noise();
         seconds += taken;
       }
     }
@@ -267,19 +250,17 @@ private:
   }
 };
 
-YOKE_INLINE_ON_DEMAND
-bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given) {
+YOKE_INLINE bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given) {
   runtime& owner = runtime_of(pool);
   const auto lock = owner.lock();
   std::vector<storage*> vectors;
   for (storage* v : given) {
     v->require_pool(owner);
-    if (v->partition.total() > 0 && !contains(vectors, v)) vectors.push_back(v);
+    if (v->partition.total() > 0 && std::ranges::count(vectors, v) == 0) vectors.push_back(v);
   }
-  owner.wait();
+  owner.wait(false);
   return !vectors.empty() && rebalancer(owner, vectors).run();
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

@@ -1,108 +1,59 @@
-// The untyped memory behind containers and views.
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/pool/pool_base.hpp>
+#include <yoke/detail/container/shards.hpp>
+#include <yoke/detail/util/compilation.hpp>
 
-#include <cstddef>
 #include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 namespace yoke::detail {
-
 class partition_search;
+} // namespace yoke::detail
 
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
-inline runtime& runtime_of(const pool_base& pool) { return *access::inside(pool); }
-
-void require_one_length(std::string_view call, std::size_t a, std::size_t b);
-
-/// Returns a vector of `n` elements whose bytes `fill(pointer)` has written.
-template <class T, class Fill>
-std::vector<T> filled_vector(std::size_t n, Fill fill) {
-  if constexpr (std::is_same_v<T, bool>) { // std::vector<bool> holds bits.
-    const std::vector<char> bytes = filled_vector<char>(n, fill);
-    return {bytes.begin(), bytes.end()};
-  } else {
-    std::vector<T> values(n);
-    fill(values.data());
-    return values;
-  }
-}
-
-/// Refers to consecutive elements on each device of a pool, without owning them. A replicated
-/// buffer has the same count on each device.
-struct shards {
-  std::shared_ptr<runtime> owner;
-  yoke::partition partition;
-  std::size_t element_bytes = 1;
-  std::vector<std::byte*> data{};
-  bool is_peer_mapped = false;   ///< Whether it is known that peer access covers this memory.
-  std::size_t serial = SIZE_MAX; ///< That of the vector which owns the memory, if one does.
-  running_totals row_offsets{}; ///< Those of a ragged vector, whose elements are its rows' offsets.
-
-  /// Tells `rebalance` that the call which is being issued works on this vector.
-  void note_use() const {
-    if (serial != SIZE_MAX) owner->layouts().note_use(serial, row_offsets);
-  }
-
-  /// Returns the address of element `i` of a device's own shard.
-  [[nodiscard]] std::byte* at(std::size_t device, std::size_t i = 0) const {
-    return data[device] + i * element_bytes;
-  }
-
-  void require_pool(const runtime& pool) const;
-
-  void require_pool(const shard& s) const;
-
-  static void require_length(std::size_t given, std::size_t own);
-
-  /// Copies from the host. Each device gets its own part of `source`, or else all get the same
-  /// elements.
-  void upload(const void* source, bool same_to_all) const;
-
-  /// Copies the first `which.counts()[d]` elements of each device d to the host, in order, and
-  /// waits for them.
-  void download(void* target, const yoke::partition& which, memory_kind kind) const;
-
-  template <class T>
-  [[nodiscard]] std::vector<T> to_vector(const yoke::partition& which) const {
-    return filled_vector<T>(which.total(),
-                            [&](void* to) { download(to, which, memory_kind::pageable); });
-  }
-};
-
-bool has_memory(runtime& pool, const std::vector<std::size_t>& bytes);
-
-/// Throws unless every device has the bytes that `what` is about to need there.
-void require_memory(runtime& pool, std::string_view what, const std::vector<std::size_t>& bytes,
-                    std::string_view remedy = "Free some containers, or raise the pool's budget.");
-
-std::vector<std::size_t> bytes_by_device(const partition& elements, std::size_t element_bytes);
-
-/// Shards that own their memory.
-class storage : public shards {
+/// The memory of a container, or the user's buffers that a view wraps.
+class storage : public shards, public std::enable_shared_from_this<storage> {
 public:
-  std::unique_ptr<storage> values;          ///< Those of a ragged vector.
+  std::shared_ptr<storage> values;          ///< Those of a ragged vector.
   yoke::partition next_values;              ///< Their partition once this has been adopted.
   std::shared_ptr<partition_search> search; ///< What rebalancing has found out about its rows.
+  std::unique_ptr<write_log> log;           ///< That of a replicated buffer.
+  std::size_t moves = 0;                    ///< The times that its rows have changed device.
+  /// For a user's buffers, the pool's announcements when a collective last combined them.
+  std::size_t announcements = 0;
 
   /// Allocates uninitialised shards, or throws capacity_error. Errors name them as `what`. Each
   /// that has any elements gets `spare` more.
   storage(const std::shared_ptr<runtime>& pool, yoke::partition counts, std::size_t bytes_each,
           std::string_view what, std::size_t spare = 0);
+
+  /// Wraps a user's buffers.
+  explicit storage(shards theirs) : shards(std::move(theirs)) {
+    root = this;
+    announcements = owner->announcements;
+    ++owner->users_buffers;
+  }
+
   storage(const storage&) = delete;
   storage& operator=(const storage&) = delete;
   ~storage();
 
+  [[nodiscard]] bool is_users() const noexcept { return blocks_.empty(); }
+
+  /// Makes this a replicated buffer.
+  void start_log(copy_state::content held) {
+    log = std::make_unique<write_log>(data.size(), partition.counts()[0] * element_bytes, held);
+  }
+
   /// Makes this a vector, which shares a layout with the others that line up with it.
   void join_layout() {
-    layout_ = owner->layouts().add(partition);
+    layout_ = owner->layouts.add(partition);
     serial = layout_->serial;
   }
+
+  void note_incidental() { owner->layouts.note_incidental(*layout_); }
 
   /// Returns the layout of a vector. Use it only while holding the pool's lock.
   [[nodiscard]] layout& shared_layout() const { return *layout_->shared; }
@@ -111,7 +62,7 @@ public:
 
   /// Prepares to take the place of `vector`, whose partition is to become `next`.
   void join_layout(const storage& vector, const yoke::partition& next) {
-    layout_ = owner->layouts().add(next, vector.layout_);
+    layout_ = owner->layouts.add(next, vector.layout_);
   }
 
   /// Takes the other's layout, its memory on the devices where it has any, and the partition
@@ -123,96 +74,24 @@ private:
   std::optional<layout_set::handle> layout_;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
+namespace yoke::detail::inline YOKE_ABI {
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE void require_one_length(std::string_view call, std::size_t a, std::size_t b) {
-  if (a != b)
-    throw invalid_argument(text(
-        {call, " was given ranges of ", a, " and ", b, " elements. They must have one length."}));
+YOKE_INLINE byte_range shards::logged_range() const {
+  const auto begin = static_cast<std::size_t>(at(0) - root->at(0));
+  return {begin, begin + partition.counts()[0] * element_bytes};
 }
 
-YOKE_INLINE void shards::require_pool(const runtime& pool) const {
-  if (owner.get() != &pool)
-    throw invalid_argument("a container was used with a pool other than the one that it was made "
-                           "for. Copy it across through the host.");
-}
-
-YOKE_INLINE void shards::require_pool(const shard& s) const {
-  if (!owner->owns(access::device_of(s)))
-    throw invalid_argument("a container was used with a shard of another pool.");
-}
-
-YOKE_INLINE void shards::require_length(std::size_t given, std::size_t own) {
-  if (given != own)
-    throw invalid_argument(
-        text({"a host range of ", given, " elements cannot fill a container of ", own, "."}));
-}
-
-YOKE_INLINE void shards::upload(const void* source, bool same_to_all) const {
-  const auto lock = owner->lock();
-  const std::size_t length = same_to_all ? partition.counts()[0] : partition.total();
-  const memory_kind kind = owner->host_kind(source, length * element_bytes);
-  owner->on_devices(
-      "upload", partition,
-      [&](shard& s) {
-        device& d = access::device_of(s);
-        const std::size_t first = same_to_all ? 0 : partition.offset(d.index);
-        d.link.upload(at(d.index), static_cast<const std::byte*>(source) + first * element_bytes,
-                      partition.counts()[d.index] * element_bytes, kind, d.main);
-      },
-      false);
-}
-
-YOKE_INLINE void shards::download(void* target, const yoke::partition& which,
-                                  memory_kind kind) const {
-  const auto lock = owner->lock();
-  owner->on_devices(
-      "download", which,
-      [&](shard& s) {
-        device& d = access::device_of(s);
-        d.link.download(static_cast<std::byte*>(target) + which.offset(d.index) * element_bytes,
-                        at(d.index), which.counts()[d.index] * element_bytes, kind, d.main);
-      },
-      true);
-}
-
-YOKE_INLINE bool has_memory(runtime& pool, const std::vector<std::size_t>& bytes) {
-  const device_span devices = pool.infos();
-  for (std::size_t i = 0; i < devices.size(); ++i)
-    if (bytes[i] > devices[i].available_memory) return false;
-  return true;
-}
-
-YOKE_INLINE void require_memory(runtime& pool, std::string_view what,
-                                const std::vector<std::size_t>& bytes, std::string_view remedy) {
-  if (!has_memory(pool, bytes)) pool.refresh_budgets(true);
-  const device_span devices = pool.infos();
-  for (std::size_t i = 0; i < devices.size(); ++i)
-    if (bytes[i] > devices[i].available_memory)
-      throw capacity_error(
-          text({what, " needs ", bytes_text(bytes[i]), " on ", device_text(i, devices[i]),
-                ", which has ", bytes_text(devices[i].available_memory), " available. ",
-                pool.blame(), remedy}),
-          bytes[i], available_memory(devices));
-}
-
-YOKE_INLINE std::vector<std::size_t> bytes_by_device(const partition& elements,
-                                                     std::size_t element_bytes) {
-  std::vector<std::size_t> bytes = elements.counts();
-  for (std::size_t& b : bytes)
-    b = saturating_product(b, element_bytes);
-  return bytes;
+YOKE_INLINE void shards::note_overwritten(copy_state::content held, std::size_t device) const {
+  root->log->overwrite(logged_range(), held, device);
 }
 
 YOKE_INLINE storage::storage(const std::shared_ptr<runtime>& pool, yoke::partition counts,
                              std::size_t bytes_each, std::string_view what, std::size_t spare)
     : shards{pool, std::move(counts), bytes_each, {}, true} {
+  root = this;
   const auto lock = pool->lock();
   require_devices(partition, pool->size());
   std::vector<std::size_t> bytes = bytes_by_device(partition, element_bytes);
@@ -226,12 +105,16 @@ YOKE_INLINE storage::storage(const std::shared_ptr<runtime>& pool, yoke::partiti
 }
 
 YOKE_INLINE storage::~storage() {
+  if (is_users()) {
+    --owner->users_buffers;
+    return;
+  }
   if (owner->is_forked()) { // Another thread may have held one of the locks.
     for (buffer& block : blocks_)
       static_cast<void>(block.release());
     return;
   }
-  if (layout_) owner->layouts().remove(*layout_);
+  if (layout_) owner->layouts.remove(*layout_);
   blocks_.clear();
   owner->return_to_resources();
 }
@@ -241,8 +124,7 @@ YOKE_INLINE void storage::zero() {
   owner->on_devices(
       "zero", partition,
       [&](shard& s) {
-        access::device_of(s).main.fill(at(s.device()), std::byte{0},
-                                       partition.counts()[s.device()] * element_bytes);
+        zero_on_device(s, at(s.device()), partition.counts()[s.device()] * element_bytes);
       },
       false);
 }
@@ -255,9 +137,9 @@ YOKE_INLINE void storage::adopt(storage& other, yoke::partition next) noexcept {
   }
   if (values) values->adopt(*other.values, std::move(other.next_values));
   std::swap(layout_, other.layout_);
+  ++moves;
   partition = std::move(next);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

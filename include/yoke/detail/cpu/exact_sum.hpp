@@ -7,8 +7,7 @@
 #include <array>
 
 #if YOKE_HAS_CPU
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T, class In>
 void sum_items_exactly(on_cpu /*on*/, std::size_t n, In in, exact_sum<T>* result) {
@@ -31,6 +30,5 @@ void sum_items_exactly(on_cpu /*on*/, std::size_t n, In in, exact_sum<T>* result
   });
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

@@ -1,16 +1,16 @@
 #pragma once
 
-#include <yoke/detail/device/atomics.hpp>
 #include <yoke/detail/math/binning.hpp>
 #include <yoke/detail/range/backends.hpp>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <limits>
 #include <vector>
 
 #if YOKE_HAS_CPU
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Calls `add(bin)` for each of samples [first, last) that has one. Real numbers' bins are guessed
 /// a batch at a time, in a loop that has no branch and so is vectorised.
@@ -42,19 +42,57 @@ void for_each_bin(In in, std::size_t first, std::size_t last, BinOf bin_of, Add 
       add(bin);
 }
 
+/// The `count` integers from `least` on.
+template <class T>
+struct value_span {
+  T least{};
+  std::size_t count = 0;
+};
+
+inline constexpr std::size_t most_own_counts = 1 << 16;
+
+/// Returns a span with every T that has a bin, or an empty one if those are too many to count each.
+template <class T, class BinOf>
+value_span<T> few_values(const BinOf& bin_of) {
+  using limits = std::numeric_limits<T>;
+  constexpr double exact = 0x1p52;
+  const auto [lower, upper] = bin_of.bounds();
+  const double least = std::max(std::ceil(lower), static_cast<double>(limits::min())),
+               most = std::min(std::floor(upper), static_cast<double>(limits::max()));
+  const auto room =
+      static_cast<double>(std::clamp<std::size_t>(bin_of.bins, 4096, most_own_counts));
+  if (least > most || most - least > room || least < -exact || most > exact) return {};
+  return {static_cast<T>(least), static_cast<std::size_t>(most - least) + 1};
+}
+
+/// Counts samples [first, last) by value, and then bins each value once.
+template <class T, class In, class BinOf>
+void count_values(In in, std::size_t first, std::size_t last, value_span<T> values, BinOf bin_of,
+                  std::uint64_t* totals) {
+  std::vector<std::uint32_t> counts(values.count);
+  std::uint32_t* const own = counts.data();
+  const auto least = static_cast<std::uint64_t>(as_wide_integer(values.least));
+  YOKE_UNROLL
+  for (std::size_t i = first; i < last; ++i) {
+    const std::uint64_t k = static_cast<std::uint64_t>(as_wide_integer<T>(item(in, i))) - least;
+    if (k < values.count) [[likely]]
+      ++own[k];
+  }
+  for (std::size_t k = 0; k < values.count; ++k)
+    if (const std::uint32_t bin = own[k] == 0 ? no_bin : bin_of(static_cast<T>(least + k));
+        bin != no_bin)
+      atomic_add(totals + bin, own[k]);
+}
+
 template <class In, class BinOf>
 void count_bins(on_cpu on, std::size_t n, In in, BinOf bin_of, std::size_t bins,
                 std::uint64_t* totals) {
   using T = iter_value<In>;
   cpu_for_blocks(n, on.blocks(n), [=](std::size_t /*block*/, std::size_t first, std::size_t last) {
-    if constexpr (sizeof(T) == 1) { // Bytes are counted by value, and binned afterwards.
-      std::array<std::uint32_t, 256> counts{};
-      for (std::size_t i = first; i < last; ++i)
-        ++counts[static_cast<std::uint8_t>(item(in, i))];
-      for (std::size_t k = 0; k < counts.size(); ++k)
-        if (const std::uint32_t bin = bin_of(static_cast<T>(k)); bin != no_bin)
-          atomic_add(totals + bin, counts[k]);
-    } else if (bins > 1 << 16) { // So many bins rarely collide.
+    if constexpr (std::is_integral_v<T>)
+      if (const value_span<T> values = few_values<T>(bin_of); values.count > 0)
+        return count_values(in, first, last, values, bin_of, totals);
+    if (bins > most_own_counts) { // So many bins rarely collide.
       for_each_bin(in, first, last, bin_of,
                    [=](std::uint32_t bin) { atomic_add(totals + bin, 1); });
     } else {
@@ -67,6 +105,5 @@ void count_bins(on_cpu on, std::size_t n, In in, BinOf bin_of, std::size_t bins,
   });
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

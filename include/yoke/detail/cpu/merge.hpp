@@ -4,17 +4,17 @@
 #include <yoke/detail/range/backends.hpp>
 
 #include <algorithm>
+#include <vector>
 
 #if YOKE_HAS_CPU
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
-/// Writes positions [first, last) of the stable merge of the current runs [begin, middle) and
-/// [middle, end) to the other buffer. It takes no branch on a comparison, and works from both ends
-/// at once, since each step must wait for the one before.
+/// Merges the current runs [left, left_end) and [right, right_end) stably, into the other buffer
+/// from `first` on. It takes no branch on a comparison, and works from both ends at once, since
+/// each step must wait for the one before. Whatever `less` answers, it writes each element once.
 template <class K, class V, class Less>
-void merge_part(const sort_buffers<K, V>& b, std::size_t begin, std::size_t middle, std::size_t end,
-                std::size_t first, std::size_t last, Less less) {
+void merge_part(const sort_buffers<K, V>& b, std::size_t left, std::size_t left_end,
+                std::size_t right, std::size_t right_end, std::size_t first, Less less) {
   const K* const keys = b.keys[b.current];
   K* const to = b.keys[b.current ^ 1];
   const auto move = [&](std::size_t from, std::size_t at) {
@@ -22,16 +22,7 @@ void merge_part(const sort_buffers<K, V>& b, std::size_t begin, std::size_t midd
     if constexpr (sort_buffers<K, V>::has_values)
       b.values[b.current ^ 1][at] = b.values[b.current][from];
   };
-  const auto left_at =
-      [&](std::size_t at) { // Where the left run is when the merge has reached `at`.
-        return last_where(
-            at - std::min(at - begin, end - middle), std::min(at, middle),
-            [&](std::size_t left) { return !less(keys[middle + at - left], keys[left - 1]); });
-      };
-  std::size_t left = left_at(first), right = middle + first - left;
-  // The clamp matters only under a comparator that is no strict weak order.
-  std::size_t left_end = std::clamp(left_at(last), left, left + last - first),
-              right_end = middle + last - left_end;
+  std::size_t last = first + (left_end - left) + (right_end - right);
   while (const std::size_t steps = std::min(left_end - left, right_end - right) / 2) {
     for (const std::size_t stop = first + steps; first < stop;) {
       const std::size_t takes_right = less(keys[right], keys[left]) ? 1 : 0;
@@ -53,12 +44,25 @@ void merge_part(const sort_buffers<K, V>& b, std::size_t begin, std::size_t midd
 template <class K, class V, class Less>
 void merge_runs(on_cpu on, const sort_buffers<K, V>& b, std::size_t begin, std::size_t middle,
                 std::size_t end, Less less) {
-  cpu_for_blocks(end - begin, on.blocks(end - begin),
-                 [=](std::size_t /*block*/, std::size_t first, std::size_t last) {
-                   merge_part(b, begin, middle, end, begin + first, begin + last, less);
-                 });
+  const K* const keys = b.keys[b.current];
+  const std::size_t blocks = on.blocks(end - begin);
+  const auto start = [=](std::size_t block) {
+    return begin + block_start(end - begin, blocks, block);
+  };
+  std::vector<std::size_t> lefts{begin}; // Where the left run is at the start of each block.
+  for (std::size_t block = 1; block <= blocks; ++block) {
+    // Each search goes on from the last, so that the blocks meet even under a broken comparator.
+    const std::size_t at = start(block), before = lefts.back();
+    lefts.push_back(last_where(
+        std::max(before, at - std::min(at, end - middle)),
+        std::min(before + at - start(block - 1), middle),
+        [&](std::size_t left) { return !less(keys[middle + at - left], keys[left - 1]); }));
+  }
+  cpu_for(blocks, [=, &lefts](std::size_t i) {
+    merge_part(b, lefts[i], lefts[i + 1], middle + start(i) - lefts[i],
+               middle + start(i + 1) - lefts[i + 1], start(i), less);
+  });
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

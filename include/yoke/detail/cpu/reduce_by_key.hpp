@@ -1,13 +1,13 @@
 #pragma once
 
+#include <yoke/detail/cpu/reduce.hpp>
 #include <yoke/detail/cpu/select.hpp>
 #include <yoke/detail/range/runs.hpp>
 
 #include <vector>
 
 #if YOKE_HAS_CPU
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Each thread reduces the runs that start in its block. Thrust's parallel version needs several
 /// temporaries of length n.
@@ -26,15 +26,20 @@ void reduce_runs(on_cpu on, std::size_t n, Keys keys, Values values, Equal equal
     }
     for (; i < last; ++run) {
       store(run_keys, run, item(keys, i));
+      const std::size_t rest = i + std::min(n - i, longest_chain<Sum>);
       Sum sum = item(values, i);
-      for (++i; i < n && !ends_run(i - 1); ++i)
+      for (++i; i < rest && !ends_run(i - 1); ++i)
         sum = op(sum, item(values, i));
+      if (i == rest) {
+        while (i < n && !ends_run(i - 1))
+          ++i;
+        if (i > rest) sum = op(sum, fold_serially<false, Sum>(reader_of<Sum>(values), rest, i, op));
+      }
       store(sums, run, sum);
     }
     if (last == n) *runs = run;
   });
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

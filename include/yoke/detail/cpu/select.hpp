@@ -8,8 +8,7 @@
 #include <vector>
 
 #if YOKE_HAS_CPU
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Returns, for each block, the number of flags that are set in those before it.
 template <class Flags>
@@ -67,6 +66,5 @@ void select_items(on_cpu on, std::size_t n, In in, Predicate pred, Out out, std:
                  kept);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

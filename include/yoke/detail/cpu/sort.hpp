@@ -14,8 +14,7 @@
 #include <vector>
 
 #if YOKE_HAS_CPU
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class K, class V, class Less>
 std::size_t sort_workspace_bytes(on_cpu /*on*/, sort_buffers<K, V>& b, Less /*less*/) {
@@ -64,20 +63,27 @@ void radix_sort(on_cpu on, sort_buffers<K, V>& b) {
   }
 }
 
+/// If `less` throws, the current buffer still holds every element.
 template <class K, class V, class Less>
 void merge_sort(on_cpu on, sort_buffers<K, V>& b, Less less) {
   const std::size_t n = b.count;
   const auto merge_pair = [n, less](const sort_buffers<K, V>& from, std::size_t begin,
                                     std::size_t run) {
-    const std::size_t end = std::min(begin + 2 * run, n);
-    merge_part(from, begin, std::min(begin + run, n), end, begin, end, less);
+    const std::size_t middle = std::min(begin + run, n);
+    merge_part(from, begin, middle, middle, std::min(middle + run, n), begin, less);
   };
   constexpr std::size_t block = 1 << 12; // An even number of rounds, all in the cache.
   cpu_for(ceil_div(n, block), [=](std::size_t i) {
     sort_buffers<K, V> own = b;
-    for (std::size_t run = 1; run < block; run *= 2, own.current ^= 1)
-      for (std::size_t at = i * block; at < std::min(n, (i + 1) * block); at += 2 * run)
-        merge_pair(own, at, run);
+    const std::size_t first = i * block, last = std::min(n, first + block);
+    try {
+      for (std::size_t run = 1; run < block; run *= 2, own.current ^= 1)
+        for (std::size_t at = first; at < last; at += 2 * run)
+          merge_pair(own, at, run);
+    } catch (...) { // Merging the block with nothing copies it, and compares nothing.
+      if (own.current != b.current) merge_part(own, first, last, last, last, first, less);
+      throw;
+    }
   });
   for (std::size_t run = block; run < n; run *= 2, b.current ^= 1) {
     if (n / run >= 8 * on.blocks(n)) {
@@ -97,6 +103,5 @@ void sort_items(on_cpu on, sort_buffers<K, V>& b, std::byte* /*workspace*/, std:
   merge_sort(on, b, less);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

@@ -3,14 +3,12 @@
 #include <yoke/detail/range/backends.hpp>
 
 #if YOKE_HAS_CPU
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class Out, class F, class... In>
 void transform_items(on_cpu /*on*/, std::size_t n, Out out, F f, In... in) {
   cpu_for(n, [=](std::size_t i) { store(out, i, f(item(in, i)...)); });
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

@@ -6,10 +6,9 @@
 #include <cstddef>
 
 #if YOKE_GPU_KERNELS
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
-inline void check_cub(on_gpu on, cudaError_t code) { check_cub(access::device_of(on.s), code); }
+inline void check_cub(on_gpu on, cudaError_t code) { context_of(on.s).check_launch(code); }
 
 /// The temporary storage that `call(storage, bytes)` asks for on this device.
 template <class Call>
@@ -35,12 +34,11 @@ void cub_call_of_size(on_gpu on, std::size_t n, Call call) {
     int ordinal = -1;
     std::size_t items = 0, bytes = 0;
   } last;
-  const int ordinal = access::device_of(on.s).info.ordinal;
+  const int ordinal = context_of(on.s).info.ordinal;
   if (last.ordinal != ordinal || last.items != n) last = {ordinal, n, cub_bytes(on, call)};
   std::size_t bytes = last.bytes;
   check_cub(on, call(on.s.scratch<std::byte>(bytes).data(), bytes));
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

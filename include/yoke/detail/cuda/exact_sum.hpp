@@ -1,15 +1,14 @@
 #pragma once
 
 #include <yoke/detail/cuda/cub_call.hpp>
+#include <yoke/detail/kernel/iterators.hpp>
 #include <yoke/detail/math/exact_sum.hpp>
-#include <yoke/detail/range/iterators.hpp>
-#include <yoke/detail/range/shard_operations.hpp>
+#include <yoke/detail/runtime/shard_operations.hpp>
 
 #include <algorithm>
 
 #if YOKE_GPU_KERNELS
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 inline constexpr std::uint32_t exact_sum_threads = 256;
 
@@ -87,6 +86,5 @@ void sum_items_exactly(on_gpu on, std::size_t n, In in, exact_sum<T>* result) {
   check_cub(on, cudaGetLastError());
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

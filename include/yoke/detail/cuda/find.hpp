@@ -1,11 +1,10 @@
 #pragma once
 
 #include <yoke/detail/cuda/cub_call.hpp>
-#include <yoke/detail/range/iterators.hpp>
+#include <yoke/detail/kernel/iterators.hpp>
 
 #if YOKE_GPU_KERNELS
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 inline constexpr std::uint32_t find_threads = 256, find_tile = 16 * find_threads;
 
@@ -39,6 +38,5 @@ void find_flagged(on_gpu on, std::size_t n, Flags flags, bool wanted, std::size_
   check_cub(on, cudaGetLastError());
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

@@ -1,15 +1,14 @@
 // The kernel that combines the rows of a collective.
 #pragma once
 
-#include <yoke/detail/device/launch.hpp>
-#include <yoke/detail/transfer/exchange.hpp>
+#include <yoke/detail/runtime/exchange.hpp>
+#include <yoke/detail/runtime/launch.hpp>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Combines rows of T in the type A.
 template <class T, class A, class Op>
@@ -61,20 +60,19 @@ __global__ void __launch_bounds__(fold_threads) fold_kernel(const Fold fold, std
 }
 #endif
 
-/// Enqueues the fold in a stream of the selected device.
+/// Does what a combine_fn does. The caller checks the launch.
 template <class Fold>
-void launch_fold([[maybe_unused]] device& d, [[maybe_unused]] stream& in,
-                 [[maybe_unused]] const Fold& fold) {
+void launch_fold([[maybe_unused]] stream_handle in, [[maybe_unused]] const Fold& fold) {
   static_assert(!has_gpu || YOKE_GPU_KERNELS || sizeof(Fold) == 0,
                 "yoke: this call launches kernels, so compile its file with nvcc, as a .cu file");
 #if YOKE_GPU_KERNELS
-  if (d.is_gpu()) {
+  if (in != nullptr) {
     const fold_rows& rows = fold.rows;
     const std::size_t packs = rows.is_aligned(16) ? rows.count / Fold::widest : 0;
     const std::size_t blocks =
         std::min(ceil_div(packs > 0 ? packs : rows.count, fold_threads), rows.most_blocks);
-    fold_kernel<<<static_cast<unsigned>(blocks), fold_threads, 0, in.handle()>>>(fold, packs);
-    return d.api.check_launches();
+    fold_kernel<<<static_cast<unsigned>(blocks), fold_threads, 0, in>>>(fold, packs);
+    return;
   }
 #endif
 #if YOKE_HAS_CPU
@@ -82,5 +80,4 @@ void launch_fold([[maybe_unused]] device& d, [[maybe_unused]] stream& in,
 #endif
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

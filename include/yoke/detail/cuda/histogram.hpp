@@ -2,15 +2,13 @@
 #pragma once
 
 #include <yoke/detail/cuda/cub_call.hpp>
-#include <yoke/detail/device/atomics.hpp>
+#include <yoke/detail/kernel/iterators.hpp>
 #include <yoke/detail/math/binning.hpp>
-#include <yoke/detail/range/iterators.hpp>
 
 #include <algorithm>
 
 #if YOKE_GPU_KERNELS
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 inline constexpr std::uint32_t histogram_threads = 256;
 
@@ -86,6 +84,5 @@ void count_bins(on_gpu on, std::size_t n, In in, BinOf bin_of, std::size_t bins,
   check_cub(on, cudaGetLastError());
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

@@ -6,8 +6,7 @@
 #if YOKE_GPU_KERNELS
 #include <cub/device/device_reduce.cuh>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// An operator that also takes a seed, which is what CUB is given as its initial value.
 template <class T, class Op>
@@ -35,6 +34,5 @@ void reduce_items(on_gpu on, std::size_t n, In in, seed<T> start, Op op, T* resu
   });
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <yoke/detail/cuda/cub_call.hpp>
-#include <yoke/detail/range/iterators.hpp>
+#include <yoke/detail/kernel/iterators.hpp>
 
 #if YOKE_GPU_KERNELS
 #include <cub/block/block_reduce.cuh>
@@ -11,8 +11,7 @@
 #include <algorithm>
 #include <bit>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 inline constexpr unsigned row_threads = 256;
 
@@ -77,6 +76,5 @@ void reduce_each_row(on_gpu on, std::size_t n, Rows rows, std::size_t mean_lengt
                        on.s.stream()>>>(n, rows, lanes, block_rows, out, init, op);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

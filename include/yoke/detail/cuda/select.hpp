@@ -5,8 +5,7 @@
 #if YOKE_GPU_KERNELS
 #include <cub/device/device_select.cuh>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class In, class Predicate, class Out>
 void select_items(on_gpu on, std::size_t n, In in, Predicate pred, Out out, std::size_t* kept) {
@@ -23,6 +22,5 @@ void select_flagged(on_gpu on, std::size_t n, In in, Flags flags, Out out, std::
   });
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

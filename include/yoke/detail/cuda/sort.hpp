@@ -8,8 +8,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <thrust/merge.h>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class K, class V, class Less>
 cudaError_t cub_sort(void* storage, std::size_t& bytes, sort_buffers<K, V>& b,
@@ -74,6 +73,5 @@ void merge_runs(on_gpu on, const sort_buffers<K, V>& b, std::size_t begin, std::
   }
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

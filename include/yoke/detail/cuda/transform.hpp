@@ -5,8 +5,7 @@
 #if YOKE_GPU_KERNELS
 #include <cub/device/device_transform.cuh>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class Out, class Value>
 struct store_at {
@@ -28,6 +27,5 @@ void transform_items(on_gpu on, std::size_t n, Out out, F f, In... in) {
   }
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/function_ref.hpp>
-#include <yoke/detail/plan/search.hpp>
+#include <yoke/detail/runtime/device_memory.hpp>
+#include <yoke/detail/util/function_ref.hpp>
 #include <yoke/device/backend.hpp>
 
 #include <algorithm>
@@ -10,14 +9,11 @@
 #include <cstdint>
 #include <span>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
-enum class memory_kind : std::uint8_t { pageable, pinned, device, managed };
-
-struct location {
-  memory_kind kind = memory_kind::pageable;
-  int ordinal = -1; ///< The GPU, for device and managed memory.
+struct stream_options {
+  bool is_urgent = false;   ///< Its kernels overtake those of other streams.
+  bool is_blocking = false; ///< It is ordered with the legacy default stream.
 };
 
 enum class peer_access : std::uint8_t { absent, refused, already_on, turned_on };
@@ -43,6 +39,9 @@ public:
   /// Throws if a launch since `select` failed. After a user's code, any call may have left the
   /// error.
   virtual void check_launches(bool follows_user_code = false) = 0;
+
+  /// Throws unless that cudaError_t, which a launch has returned, is 0.
+  virtual void check_launch(int code) = 0;
   virtual void clear_error() noexcept = 0;
 
   [[nodiscard]] virtual std::size_t free_memory() = 0;
@@ -55,7 +54,7 @@ public:
   /// kernel runs.
   [[nodiscard]] virtual bool has_concurrent_managed_access() = 0;
 
-  [[nodiscard]] virtual stream_handle make_stream(bool is_urgent) = 0;
+  [[nodiscard]] virtual stream_handle make_stream(stream_options options) = 0;
   virtual void destroy_stream(stream_handle stream) noexcept = 0;
   virtual void synchronize(stream_handle stream) = 0;
   /// Returns whether the stream's work has all ended or failed.
@@ -81,7 +80,15 @@ public:
   /// Writes `count` copies of a short pattern. It doubles what it has written, and so needs no
   /// kernel.
   void repeat(std::byte* to, std::span<const std::byte> pattern, std::size_t count,
-              stream_handle stream);
+              stream_handle stream) {
+    const std::size_t bytes = pattern.size() * count;
+    if (std::ranges::none_of(pattern, [&](std::byte b) { return b != pattern[0]; }))
+      return fill(to, pattern[0], bytes, stream);
+    for (std::size_t i = 0; i < pattern.size(); ++i)
+      fill(to + i, pattern[i], 1, stream);
+    for (std::size_t done = pattern.size(); done < bytes; done *= 2)
+      copy(to + done, to, std::min(done, bytes - done), stream);
+  }
 };
 
 /// Lives while a thread of the pool runs code that may select another device.
@@ -90,25 +97,4 @@ struct foreign_code {
   ~foreign_code() { api.forget_selection(); }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE void backend::repeat(std::byte* to, std::span<const std::byte> pattern,
-                                 std::size_t count, stream_handle stream) {
-  const std::size_t bytes = pattern.size() * count;
-  if (!any_where(pattern, [&](std::byte b) { return b != pattern[0]; }))
-    return fill(to, pattern[0], bytes, stream);
-  for (std::size_t i = 0; i < pattern.size(); ++i)
-    fill(to + i, pattern[i], 1, stream);
-  for (std::size_t done = pattern.size(); done < bytes; done *= 2)
-    copy(to + done, to, std::min(done, bytes - done), stream);
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-#endif
+} // namespace yoke::detail::inline YOKE_ABI

@@ -5,8 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// The most memory that a device takes, which follows what other programs leave free.
 class budget {
@@ -45,5 +44,4 @@ private:
   std::size_t bytes_, highest_, total_;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

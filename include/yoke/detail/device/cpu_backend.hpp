@@ -1,8 +1,8 @@
 #pragma once
 
 #include <yoke/detail/device/backend_interface.hpp>
-#include <yoke/detail/device/cpu_for.hpp>
 #include <yoke/detail/device/system_limits.hpp>
+#include <yoke/detail/kernel/cpu_for.hpp>
 #include <yoke/plan/device_info.hpp>
 #include <yoke/plan/partition.hpp>
 
@@ -15,8 +15,7 @@
 #if YOKE_HAS_CPU
 #include <omp.h>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Returns OpenMP's number of threads. Unless the user chose that, it is at most the usable cores.
 inline int cpu_threads() {
@@ -59,6 +58,7 @@ public:
     return true;
   }
   void check_launches(bool /*follows_user_code*/) override {}
+  void check_launch(int /*code*/) override {}
   void clear_error() noexcept override {}
 
   std::size_t free_memory() override { return read_system_memory().available; }
@@ -72,7 +72,7 @@ public:
   location locate(const void* /*pointer*/) override { return {}; }
   bool has_concurrent_managed_access() override { return true; }
 
-  stream_handle make_stream(bool /*is_urgent*/) override { return nullptr; }
+  stream_handle make_stream(stream_options /*options*/) override { return nullptr; }
   void destroy_stream(stream_handle /*stream*/) noexcept override {}
   void synchronize(stream_handle /*stream*/) override {}
   bool is_idle(stream_handle /*stream*/) noexcept override { return true; }
@@ -122,6 +122,5 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

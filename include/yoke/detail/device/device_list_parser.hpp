@@ -9,8 +9,7 @@
 #include <string_view>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 struct choice {
   int gpu = -1;      ///< An index into the visible GPUs, or -1 for the CPU.
@@ -82,7 +81,9 @@ private:
   [[noreturn]] void refuse_absent() const {
     if (visible_.gpus.empty())
       throw no_device_error(about("asks for a GPU, but there is none: " + visible_.why_none));
-    refuse(text({"is no visible GPU: their ordinals are 0 to ", visible_.gpus.size() - 1}));
+    const std::string effect = visible_.effect_of_variable();
+    refuse(text({"is no visible GPU: their ordinals are 0 to ", visible_.gpus.size() - 1,
+                 effect.empty() ? "" : ". " + effect + ". Use those ordinals, or unset it"}));
   }
 
   void add(std::string_view entry) {
@@ -137,5 +138,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

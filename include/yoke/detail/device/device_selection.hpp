@@ -2,13 +2,14 @@
 #pragma once
 
 #include <yoke/detail/device/backend_interface.hpp>
+#include <yoke/detail/device/device_list_parser.hpp>
+#include <yoke/detail/device/discovery.hpp>
 #include <yoke/detail/device/health.hpp>
-#include <yoke/detail/device/kernel_images.hpp>
 #include <yoke/detail/device/memory_source.hpp>
+#include <yoke/detail/device/system_limits.hpp>
 #include <yoke/detail/device/worker_threads.hpp>
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/floating.hpp>
-#include <yoke/detail/plan/search.hpp>
+#include <yoke/detail/kernel/kernel_images.hpp>
+#include <yoke/detail/util/floating.hpp>
 #include <yoke/device/options.hpp>
 #include <yoke/plan/device_info.hpp>
 
@@ -17,8 +18,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 struct device_selection {
   std::vector<device_info> members;     ///< The available_memory of each is its budget.
@@ -39,46 +39,6 @@ struct gpu_filter {
   std::vector<int> failures{};
   const void* library = nullptr; ///< The one that made the pool, whose kernels each GPU must run.
 };
-
-/// Throws if a number in the options is out of range.
-void validate_options(const pool_options& options);
-
-/// Whether neither the options nor YOKE_DEVICES name the devices.
-bool is_default_selection(const pool_options& options);
-
-/// Returns the visible GPUs that are not known to be unusable. It creates no context.
-std::vector<device_info> candidate_gpus();
-
-std::unique_ptr<backend> make_backend(const device_info& device, health& state);
-
-void add_cpu(device_selection& r, int threads, std::ptrdiff_t gpus);
-
-/// Chooses the devices, and creates a context on each GPU that it tries. Throws no_device_error if
-/// none is usable or one that was named is not, and invalid_argument for bad options.
-device_selection select_devices(const pool_options& options, const gpu_filter& filter);
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-#include <yoke/detail/device/device_list_parser.hpp>
-#include <yoke/detail/device/discovery.hpp>
-#include <yoke/detail/device/system_limits.hpp>
-
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE std::unique_ptr<backend> make_backend(const device_info& device,
-                                                  [[maybe_unused]] health& state) {
-#if YOKE_HAS_GPU && YOKE_HAS_CPU
-  if (device.kind == device_kind::cpu) return std::make_unique<cpu_backend>(device.threads);
-#endif
-#if YOKE_HAS_GPU
-  return std::make_unique<gpu_backend>(device, state);
-#else
-  return std::make_unique<cpu_backend>(device.threads);
-#endif
-}
 
 /// Marks a GPU as unusable, since starting it gave that CUDA error.
 inline void note_failure(device_info& gpu, [[maybe_unused]] int code) {
@@ -108,24 +68,6 @@ inline void try_gpu([[maybe_unused]] device_info& gpu, [[maybe_unused]] bool is_
     note_failure(gpu, refusal.code());
   }
 #endif
-}
-
-YOKE_INLINE void validate_options(const pool_options& options) {
-  if (!is_within(options.memory_fraction, 0, 1) || options.memory_fraction == 0)
-    throw invalid_argument(text({"pool_options::memory_fraction is ", options.memory_fraction,
-                                 ". It must be above 0 and at most 1."}));
-  if (!is_non_negative(options.deadline.count()) || options.deadline.count() == 0)
-    throw invalid_argument("pool_options::deadline must be a positive time.");
-}
-
-YOKE_INLINE bool is_default_selection(const pool_options& options) {
-  return trim(options.devices).empty() && trim(environment("YOKE_DEVICES").value_or("")).empty();
-}
-
-YOKE_INLINE std::vector<device_info> candidate_gpus() {
-  std::vector<device_info> gpus = find_gpus().gpus;
-  std::erase_if(gpus, [](const device_info& gpu) { return !gpu.problem.empty(); });
-  return gpus;
 }
 
 /// Devices on one GPU divide its memory, and CPU devices and integrated GPUs divide the system's.
@@ -161,15 +103,50 @@ inline void note_confinement(device_selection& r) {
                                       "--bind-to, OMP_PROC_BIND or taskset."}));
 }
 
-YOKE_INLINE void add_cpu([[maybe_unused]] device_selection& r, [[maybe_unused]] int threads,
-                         [[maybe_unused]] std::ptrdiff_t gpus) {
+/// Throws if a number in the options is out of range.
+inline void validate_options(const pool_options& options) {
+  if (!is_within(options.memory_fraction, 0, 1) || options.memory_fraction == 0)
+    throw invalid_argument(text({"pool_options::memory_fraction is ", options.memory_fraction,
+                                 ". It must be above 0 and at most 1."}));
+  if (!is_non_negative(options.deadline.count()) || options.deadline.count() == 0)
+    throw invalid_argument("pool_options::deadline must be a positive time.");
+}
+
+/// Whether neither the options nor YOKE_DEVICES name the devices.
+inline bool is_default_selection(const pool_options& options) {
+  return trim(options.devices).empty() && trim(environment("YOKE_DEVICES").value_or("")).empty();
+}
+
+/// Returns the visible GPUs that are not known to be unusable. It creates no context.
+inline std::vector<device_info> find_candidates() {
+  std::vector<device_info> gpus = find_gpus().gpus;
+  std::erase_if(gpus, [](const device_info& gpu) { return !gpu.problem.empty(); });
+  return gpus;
+}
+
+inline std::unique_ptr<backend> make_backend(const device_info& device,
+                                             [[maybe_unused]] health& state) {
+#if YOKE_HAS_GPU && YOKE_HAS_CPU
+  if (device.kind == device_kind::cpu) return std::make_unique<cpu_backend>(device.threads);
+#endif
+#if YOKE_HAS_GPU
+  return std::make_unique<gpu_backend>(device, state);
+#else
+  return std::make_unique<cpu_backend>(device.threads);
+#endif
+}
+
+inline void add_cpu([[maybe_unused]] device_selection& r, [[maybe_unused]] int threads,
+                    [[maybe_unused]] std::ptrdiff_t gpus) {
 #if YOKE_HAS_CPU // Each GPU needs a core to feed it.
   r.members.push_back(
       describe_cpu(threads > 0 ? threads : std::max(cpu_threads() - static_cast<int>(gpus), 1)));
 #endif
 }
 
-YOKE_INLINE device_selection select_devices(const pool_options& options, const gpu_filter& filter) {
+/// Chooses the devices, and creates a context on each GPU that it tries. Throws no_device_error if
+/// none is usable or one that was named is not, and invalid_argument for bad options.
+inline device_selection select_devices(const pool_options& options, const gpu_filter& filter) {
   validate_options(options);
   device_selection r;
   const bool is_given = !trim(options.devices).empty();
@@ -181,20 +158,25 @@ YOKE_INLINE device_selection select_devices(const pool_options& options, const g
           .parse(r.is_default ? "all" : std::string_view(list));
   if (!filter.allowed.empty()) r.is_default = false;
   const auto is_allowed = [&](int gpu) {
-    return filter.allowed.empty() || contains(filter.allowed, gpu);
+    return filter.allowed.empty() || std::ranges::count(filter.allowed, gpu) > 0;
   };
   if (has_gpu && environment("CUDA_VISIBLE_DEVICE"))
     r.notes.emplace_back(
         "CUDA_VISIBLE_DEVICE is set, but has no effect: CUDA reads CUDA_VISIBLE_DEVICES.");
+  if (visible.hides_by_mistake() &&
+      std::ranges::any_of(chosen, [](const choice& c) { return !c.named; }))
+    throw no_device_error(visible.effect_of_variable() +
+                          ". That hides the GPUs after it. Correct or remove that entry.");
+  if (visible.is_cut_short()) r.notes.push_back(visible.effect_of_variable() + ".");
 
   std::vector<std::size_t> wanted;
   for (std::size_t i = 0; i < visible.gpus.size(); ++i) {
     device_info& gpu = visible.gpus[i];
     const auto picks_it = [&](const choice& c) { return c.gpu == gpu.ordinal; };
     const auto names_it = [&](const choice& c) { return picks_it(c) && c.named; };
-    if (!is_allowed(gpu.ordinal) || !any_where(chosen, picks_it)) continue;
+    if (!is_allowed(gpu.ordinal) || std::ranges::none_of(chosen, picks_it)) continue;
     wanted.push_back(i);
-    if (!any_where(chosen, names_it)) r.skippable.push_back(gpu.ordinal);
+    if (std::ranges::none_of(chosen, names_it)) r.skippable.push_back(gpu.ordinal);
     if (i < filter.failures.size() && filter.failures[i] != 0)
       note_failure(gpu, filter.failures[i]);
   }
@@ -202,7 +184,7 @@ YOKE_INLINE device_selection select_devices(const pool_options& options, const g
   worker_threads starters(wanted.size());
   starters.run(starters.everyone(), [&](std::size_t i) {
     device_info& gpu = visible.gpus[wanted[i]];
-    try_gpu(gpu, contains(r.skippable, gpu.ordinal), filter.library);
+    try_gpu(gpu, std::ranges::count(r.skippable, gpu.ordinal) > 0, filter.library);
   });
 
   std::string reasons = visible.why_none;
@@ -231,6 +213,4 @@ YOKE_INLINE device_selection select_devices(const pool_options& options, const g
   return r;
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-#endif
+} // namespace yoke::detail::inline YOKE_ABI

@@ -3,16 +3,21 @@
 #include <yoke/detail/device/device.hpp>
 #include <yoke/detail/device/device_selection.hpp>
 #include <yoke/detail/device/worker_threads.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/tuning.hpp>
 
 #include <algorithm>
+#include <future>
 #include <memory>
 #include <span>
 #include <thread>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
+
+inline worker_threads::patience patience_for(std::span<const device_info> devices) {
+  const auto is_cpu = [](const device_info& d) { return d.kind != device_kind::gpu; };
+  return std::ranges::any_of(devices, is_cpu) ? worker_threads::for_cpus : worker_threads::for_gpus;
+}
 
 /// A pool's devices, each with its own thread. Whatever touches a device runs on one of those
 /// threads, or on the caller's where that changes nothing, so the caller's current device never
@@ -27,7 +32,19 @@ public:
   host_ranges ranges;
 
   /// Starts the devices. A GPU that fails on the way is skipped, unless it was named.
-  [[nodiscard]] static device_set start(const pool_options& options, gpu_filter filter);
+  [[nodiscard]] static device_set start(const pool_options& options, gpu_filter filter) {
+    constexpr int unknown_error = 999; // This is cudaErrorUnknown.
+    for (;;) {
+      try {
+        return {options, filter};
+      } catch (const skippable_failure& failure) {
+        const auto gpu = static_cast<std::size_t>(failure.ordinal());
+        while (filter.failures.size() <= gpu)
+          filter.failures.push_back(0);
+        filter.failures[gpu] = failure.code() != 0 ? failure.code() : unknown_error;
+      }
+    }
+  }
 
   device_set(const device_set&) = delete;
   device_set& operator=(const device_set&) = delete;
@@ -41,7 +58,22 @@ public:
   [[nodiscard]] bool is_several_gpus() const { return size() > 1 && !ranges.has_cpu_device; }
 
   [[nodiscard]] bool has_resources() const {
-    return any_where(devices_, [](const auto& d) { return d->mem.has_resource(); });
+    return std::ranges::any_of(devices_, [](const auto& d) { return d->mem.has_resource(); });
+  }
+
+  /// Whether others have taken some of a device's budget.
+  [[nodiscard]] bool is_crowded() const {
+    return std::ranges::any_of(devices_, [](const auto& d) { return d->mem.is_lowered(); });
+  }
+
+  /// Returns the devices as a policy sees them, with the memory that is available now.
+  [[nodiscard]] std::span<const device_info> infos() {
+    for (std::size_t i = 0; i < size(); ++i) {
+      if (i == infos_.size()) infos_.push_back(devices_[i]->info);
+      infos_[i].available_memory = devices_[i]->mem.available();
+      infos_[i].link_bandwidth = devices_[i]->info.link_bandwidth;
+    }
+    return infos_;
   }
 
   /// Whether a task is running, and whether the calling thread is running one.
@@ -49,22 +81,36 @@ public:
     return workers_.is_busy() || borrowed_ != std::thread::id();
   }
   [[nodiscard]] bool is_inside_task() const {
-    return worker_threads::is_worker() || borrowed_ == std::this_thread::get_id() ||
+    return is_worker() || borrowed_ == std::this_thread::get_id() ||
            (workers_.is_busy() && workers_.has_this_thread());
   }
 
   /// Records an event in one stream of each device. Call it on the coordinator.
-  [[nodiscard]] std::vector<event> record_all(stream device::* which = &device::main) const {
+  [[nodiscard]] std::vector<event>
+  record_all(stream stream_set::* which = &stream_set::main) const {
     std::vector<event> events;
     for (const auto& d : devices_)
-      events.push_back(((*d).*which).record());
+      events.push_back((d->streams().*which).record());
     return events;
   }
 
   /// Runs `work` for those devices at once, each on its own thread. If any throws, this
   /// waits for all streams, and rethrows the first device's exception or else the pool's fatal
   /// error.
-  void on(std::span<const std::size_t> indices, task work);
+  void on(std::span<const std::size_t> indices, task work) {
+    try {
+      workers_.run(indices, [&](std::size_t i) {
+        if (chosen.members[i].kind == device_kind::cpu) workers_.keep_apart(i);
+        backends_[i]->select();
+        work(*devices_[i]);
+      });
+    } catch (...) {
+      recover();
+      state.check();
+      throw;
+    }
+  }
+
   void on(std::size_t one, task work) { on({&one, 1}, work); }
 
   /// Does the same for yoke's own code, which selects no other device. It runs on the calling
@@ -77,10 +123,28 @@ public:
   void on_coordinator(task work) { on(coordinator_, work); }
 
   /// Runs `work` that only records, reads or waits for events and streams, of any device.
-  void on_events(task work);
+  void on_events(task work) {
+    for (std::size_t i = coordinator_; i < size(); ++i)
+      if (devices_[i]->is_gpu() == has_gpus() && on_caller(i, work)) return;
+    on(coordinator_, work);
+  }
+
+  /// Returns `call(backend&)` for the coordinator's device. Any thread may call this at any time.
+  template <class Call>
+  auto on_new_thread(Call call) {
+    return std::async(std::launch::async, [&] { return call(*backends_[coordinator_]); }).get();
+  }
 
   /// Waits for all streams without throwing, and then runs `work` on the coordinator.
-  void finally(function_ref<void()> work) noexcept;
+  void finally(function_ref<void()> work) noexcept {
+    workers_.run({&coordinator_, 1}, [&](std::size_t) {
+      for (const auto& d : devices_)
+        if (d) drain(*d);
+      work();
+      for (const auto& api : backends_) // A reducer may have ended here.
+        api->forget_selection();
+    });
+  }
 
 private:
   /// A GPU that nobody named failed to start.
@@ -91,33 +155,159 @@ private:
   worker_threads workers_;
   std::vector<std::unique_ptr<backend>> backends_;
   std::vector<std::unique_ptr<device>> devices_;
+  std::vector<device_info> infos_;
   std::size_t coordinator_ = 0;
   std::byte* pinned_ = nullptr;
   std::atomic<std::thread::id> borrowed_;
 
-  device_set(pool_options given, const gpu_filter& filter);
+  device_set(pool_options given, const gpu_filter& filter)
+      : options(std::move(given)), chosen(select_devices(options, filter)),
+        workers_(chosen.members.size(), patience_for(chosen.members)),
+        devices_(chosen.members.size()) {
+    for (const device_info& member : chosen.members)
+      backends_.push_back(make_backend(member, state));
+    const auto is_gpu = [](const device_info& d) { return d.kind == device_kind::gpu; };
+    if (const auto gpu = std::ranges::find_if(chosen.members, is_gpu); gpu != chosen.members.end())
+      coordinator_ = static_cast<std::size_t>(gpu - chosen.members.begin());
+    try {
+      open();
+    } catch (const device_error& problem) {
+      close();
+      if (std::ranges::count(chosen.skippable, problem.ordinal()) == 0) throw;
+      throw skippable_failure(problem);
+    } catch (...) {
+      close();
+      throw;
+    }
+  }
 
   /// Allocates one pinned block for all the GPUs, so that they share scarce pinned memory fairly.
   /// Returns the bytes for each.
-  std::size_t pin(std::size_t gpus);
+  std::size_t pin(std::size_t gpus) {
+    constexpr std::size_t least_each = 2 * tuning::ring_slots * 64;
+    std::size_t budget = 0;
+    for (const device_info& member : chosen.members)
+      budget = std::max(budget, member.available_memory);
+    std::size_t each = std::max(
+        std::min({tuning::most_staging, tuning::most_pinned_in_all / gpus, budget}), least_each);
+    backend& api = *backends_[coordinator_];
+    const auto attempt = [&] {
+      each = std::max(each / least_each, std::size_t{1}) * least_each;
+      pinned_ = static_cast<std::byte*>(api.allocate(each * gpus, memory_kind::pinned));
+      return pinned_ != nullptr;
+    };
+    if (attempt()) return each;
+    do {
+      each /= 2;
+    } while (!attempt() && each > least_each);
+    if (pinned_ != nullptr) api.release(pinned_, memory_kind::pinned);
+    each /= 4; // It is scarce, so leave most of it to others.
+    if (attempt()) return each;
+    throw capacity_error("no pinned host memory is left for staging. Free some, or raise the "
+                         "limit on locked memory.",
+                         least_each * gpus, {0});
+  }
 
-  void open();
+  void open() {
+    std::vector<std::size_t> gpus_before(size() + 1);
+    for (std::size_t i = 0; i < size(); ++i)
+      gpus_before[i + 1] = gpus_before[i] + (chosen.members[i].kind == device_kind::gpu);
+    const std::size_t gpus = gpus_before.back();
+    std::size_t each = 0;
+    ranges.has_cpu_device = gpus < size();
+    if (gpus > 0)
+      workers_.run({&coordinator_, 1}, [&](std::size_t) {
+        ranges.gpu = backends_[coordinator_].get();
+        ranges.has_concurrent_managed_access = std::ranges::none_of(
+            backends_, [](const auto& api) { return !api->has_concurrent_managed_access(); });
+        each = pin(gpus);
+      });
+    const std::size_t cores_each =
+        static_cast<std::size_t>(usable_cores()) / std::max<std::size_t>(gpus, 1);
+    const std::size_t helpers = std::clamp<std::size_t>(cores_each, 1, 8) - 1;
+    workers_.run(everyone(), [&](std::size_t i) {
+      const std::span pinned(pinned_ + gpus_before[i] * each,
+                             (gpus_before[i + 1] - gpus_before[i]) * each);
+      memory_resource resource;
+      if (options.memory_resource && !pinned.empty()) {
+        const foreign_code guard{*backends_[i]};
+        backends_[i]->select();
+        resource = options.memory_resource(chosen.members[i]);
+      }
+      devices_[i] = std::make_unique<device>(i, chosen.members[i], *backends_[i], state, ranges,
+                                             pinned, helpers, chosen.rules[i], std::move(resource));
+      try {
+        devices_[i]->measure();
+      } catch (const capacity_error& shortfall) {
+        constexpr int out_of_memory = 2; // This is cudaErrorMemoryAllocation.
+        if (std::ranges::count(chosen.skippable, chosen.members[i].ordinal) == 0) throw;
+        throw device_error(shortfall.what(), chosen.members[i].ordinal, out_of_memory);
+      }
+    });
+  }
 
   /// Runs `work` on the calling thread if that has the device current. Returns whether it did.
-  bool on_caller(std::size_t one, task work);
+  bool on_caller(std::size_t one, task work) {
+    try {
+      struct borrowing {
+        std::atomic<std::thread::id>& thread;
+        bool was_worker = std::exchange(is_worker(), true);
+        ~borrowing() {
+          thread = std::thread::id();
+          is_worker() = was_worker;
+        }
+      } const scope{borrowed_};
+      borrowed_ = std::this_thread::get_id();
+      return backends_[one]->borrow_thread([&] { work(*devices_[one]); });
+    } catch (...) {
+      recover();
+      state.check();
+      throw;
+    }
+  }
 
   /// Waits for a device's streams. If the pool has failed, it gives up at the deadline and marks
   /// the pool as stuck.
-  void drain(const device& d) noexcept;
+  void drain(const device& d) noexcept {
+    const clock::time_point start = clock::now();
+    poll_until([&] {
+      if (state.is_stuck() || d.is_idle()) return true;
+      if (state.failed()) {
+        if (seconds_since(start) > options.deadline.count()) state.set_stuck();
+        return false;
+      }
+      try {
+        if (state.watching) state.watch();
+      } catch (const device_error&) { // NOLINT(bugprone-empty-catch): `state` keeps it.
+      }
+      return false;
+    });
+  }
 
-  void recover() noexcept;
+  void recover() noexcept {
+    finally([&] {
+      for (const auto& d : devices_) {
+        d->link.reset();
+        try {
+          d->main().synchronize(); // A body's exception may hide a fatal error.
+          d->mem.trim(d->main());
+        } catch (const device_error&) { // NOLINT(bugprone-empty-catch): `state` keeps it.
+        }
+      }
+    });
+  }
 
-  void close() noexcept;
+  void close() noexcept {
+    finally([&] {
+      for (const auto& d : devices_) // Slots hold events of other devices.
+        if (d) d->link.reset();
+      for (std::size_t i = 0; pinned_ != nullptr && i < backends_.size(); ++i)
+        if (chosen.members[i].kind == device_kind::gpu &&
+            backends_[i]->release(pinned_, memory_kind::pinned))
+          pinned_ = nullptr;
+      devices_.clear();
+    });
+  }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-#include <yoke/detail/device/device_set_definitions.hpp>
-#endif
+} // namespace yoke::detail::inline YOKE_ABI

@@ -2,6 +2,7 @@
 
 #include <yoke/detail/device/cpu_backend.hpp>
 #include <yoke/detail/device/gpu_backend.hpp>
+#include <yoke/detail/kernel/kernel_images.hpp>
 #include <yoke/plan/device_info.hpp>
 
 #include <array>
@@ -10,8 +11,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 inline std::optional<std::string> environment(const char* name) {
   const char* const value = std::getenv(name); // NOLINT(concurrency-mt-unsafe): nothing sets it.
@@ -21,6 +21,39 @@ inline std::optional<std::string> environment(const char* name) {
 struct visible_gpus {
   std::vector<device_info> gpus;
   std::string why_none;
+  std::string variable{}; ///< CUDA_VISIBLE_DEVICES, if it chose them.
+
+  /// Returns what that variable did, or nothing if it is not set.
+  [[nodiscard]] std::string effect_of_variable() const {
+    if (variable.empty()) return "";
+    const std::string_view invalid = entry(gpus.size());
+    return text({"CUDA_VISIBLE_DEVICES is \"", variable, "\", so CUDA shows ", gpus.size(),
+                 gpus.size() == 1 ? " GPU" : " GPUs",
+                 invalid.empty() ? " and numbers from 0 those that it shows"
+                                 : text({": it stops reading the list at \"", invalid,
+                                         "\", which is no GPU that it can use"})});
+  }
+
+  [[nodiscard]] bool is_cut_short() const { return !entry(gpus.size()).empty(); }
+
+  /// Whether an invalid entry comes before one that may be valid. A negative one ends the list on
+  /// purpose, and CUDA may show only the first MIG instance of several.
+  [[nodiscard]] bool hides_by_mistake() const {
+    const std::string_view invalid = entry(gpus.size());
+    if (invalid.starts_with('-') || invalid.starts_with("MIG-")) return false;
+    const auto absent = parse_number<unsigned>(invalid);
+    for (std::size_t i = gpus.size() + 1; !entry(i).empty(); ++i)
+      if (const auto later = parse_number<unsigned>(entry(i));
+          !absent || !later || *later < *absent)
+        return true;
+    return false;
+  }
+
+private:
+  [[nodiscard]] std::string_view entry(std::size_t i) const {
+    const std::vector<std::string_view> entries = split(variable, ",");
+    return i < entries.size() ? trim(entries[i]) : "";
+  }
 };
 
 #if YOKE_HAS_GPU
@@ -83,7 +116,7 @@ inline visible_gpus find_gpus() {
   int count = 0;
   const cudaError_t code = tolerate(cudaGetDeviceCount(&count));
   if (code != cudaSuccess || count == 0) return {{}, why_no_gpu(code)};
-  visible_gpus found;
+  visible_gpus found{{}, "", environment("CUDA_VISIBLE_DEVICES").value_or("")};
   for (int ordinal = 0; ordinal < count; ++ordinal)
     found.gpus.push_back(describe_gpu(ordinal));
   return found;
@@ -97,5 +130,29 @@ inline visible_gpus find_gpus() {
 
 #endif
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+#if YOKE_HAS_GPU
+/// Returns why the kernels of `library` cannot run on `gpu`, or an empty string if they can. If it
+/// has none, those of the whole process count. That GPU must be current.
+inline std::string missing_kernels(const device_info& gpu, const void* library) {
+  std::vector<const void*> own, all;
+  {
+    const std::lock_guard lock(kernel_image::mutex);
+    for (kernel_image* image = kernel_image::newest; image != nullptr; image = image->older)
+      (image->library == library ? own : all).push_back(image->kernel);
+  }
+  for (const void* kernel : own.empty() ? all : own) {
+    cudaFuncAttributes attributes{};
+    const cudaError_t code = tolerate(cudaFuncGetAttributes(&attributes, kernel));
+    if (code == cudaErrorUnsupportedPtxVersion)
+      return "the driver is older than this program's PTX: update the driver";
+    if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorInvalidDeviceFunction)
+      return text({"the program has no code for sm_", gpu.compute_capability, ": add ",
+                   gpu.compute_capability, " to CMAKE_CUDA_ARCHITECTURES",
+                   gpu.compute_capability < 75 ? ", and build with CUDA 12" : ""});
+    if (code != cudaSuccess) return "the program's kernels cannot be loaded: " + cuda_text(code);
+  }
+  return "";
+}
+#endif
+
+} // namespace yoke::detail::inline YOKE_ABI

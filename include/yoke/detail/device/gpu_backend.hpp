@@ -9,8 +9,7 @@
 #include <string>
 
 #if YOKE_HAS_GPU
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Whether CUDA promises nothing more for the process after this error.
 inline bool is_fatal(cudaError_t code) {
@@ -78,6 +77,10 @@ public:
         ordinal_, code);
   }
 
+  void check_launch(int code) override {
+    check(static_cast<cudaError_t>(code), "launching a kernel");
+  }
+
   void clear_error() noexcept override { static_cast<void>(cudaGetLastError()); }
 
   std::size_t free_memory() override {
@@ -122,11 +125,13 @@ public:
     return has != 0;
   }
 
-  stream_handle make_stream(bool is_urgent) override {
+  stream_handle make_stream(stream_options options) override {
     cudaStream_t stream = nullptr;
     make_current();
     // CUDA clamps a priority to the device's range.
-    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, is_urgent ? -100 : 0),
+    check(cudaStreamCreateWithPriority(
+              &stream, options.is_blocking ? cudaStreamDefault : cudaStreamNonBlocking,
+              options.is_urgent ? -100 : 0),
           "creating a stream");
     return stream;
   }
@@ -226,6 +231,5 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

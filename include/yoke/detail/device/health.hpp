@@ -1,6 +1,6 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/device/backend.hpp>
 #include <yoke/plan/error.hpp>
 
@@ -9,8 +9,7 @@
 #include <mutex>
 #include <optional>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Records whether a pool still works. Its devices share one, since CUDA promises nothing for any
 /// GPU after a fatal error on one.
@@ -30,7 +29,14 @@ public:
 
   /// Marks the pool as failed. This and every later `check` throw the first problem that was
   /// reported.
-  [[noreturn]] void fail(const device_error& problem);
+  [[noreturn]] void fail(const device_error& problem) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (!first_) first_ = problem;
+      failed_ = true;
+    }
+    throw device_error(*first_);
+  }
 
   void check() const {
     if (failed_) throw device_error(*first_);
@@ -42,23 +48,4 @@ private:
   std::atomic<bool> failed_{false}, stuck_{false};
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE void health::fail(const device_error& problem) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (!first_) first_ = problem;
-    failed_ = true;
-  }
-  throw device_error(*first_);
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-#endif
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,45 +1,36 @@
 #pragma once
 
+#include <yoke/detail/device/block_cache.hpp>
 #include <yoke/detail/device/budget.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/tuning.hpp>
+#include <yoke/detail/util/text.hpp>
+#include <yoke/plan/error.hpp>
 
 #include <algorithm>
 #include <cstddef>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
-/// One device's memory budget, and a cache of the blocks that have been freed.
+/// One device's memory: its budget, over a cache of blocks, and the staging that it sets aside.
 ///
-/// Before a call returns, the device's main stream is made to wait for every use of a block. So a
-/// block can be freed from any thread, and reused at once in that stream. Background work is the
-/// exception, so the main stream waits for that before it reuses a block that such work may use.
+/// A function that takes a stream returns memory for use in it, and frees memory in its order.
 class memory {
-  struct block {
-    void* data;
-    bool is_scratch = false, awaits_background = false;
-    std::size_t release = 0; // The number of blocks that had been freed when this one was.
-  };
-  using blocks = std::multimap<std::size_t, block>; // By size. Moving a node cannot throw.
-
-  struct deleter {
-    memory* owner;
-    blocks::iterator node;
-    void operator()(std::byte* /*data*/) const noexcept { owner->give_back(node); }
-  };
-
 public:
-  using buffer = std::unique_ptr<std::byte, deleter>;
-
   /// `name` is the device's, for errors.
-  memory(backend& device, stream& main, std::string name, memory_source source, budget limit);
+  memory(backend& device, stream main, pending_work& background, std::string name,
+         memory_source source, budget limit)
+      : device_(device), name_(std::move(name)), source_(std::move(source)),
+        cache_(source_, main, background), budget_(limit) {
+    set_aside(std::min(limit.bytes() / tuning::staging_divisor, tuning::most_staging));
+  }
+
   memory(const memory&) = delete;
   memory& operator=(const memory&) = delete;
-  ~memory();
+  ~memory() {
+    if (staging_block_ != nullptr) device_.release(staging_block_, memory_kind::device);
+  }
 
   [[nodiscard]] std::size_t staging_bytes() const noexcept { return staging_; }
 
@@ -52,16 +43,26 @@ public:
 
   /// Returns the memory that is set aside for transfers. It is allocated when first used, and never
   /// by a resource, since peer access must cover it.
-  [[nodiscard]] std::byte* staging();
+  [[nodiscard]] std::byte* staging(stream in) {
+    if (staging_block_ == nullptr && staging_ > 0)
+      with_retry(in, [&](bool /*is_last*/) {
+        staging_block_ = device_.allocate(staging_, memory_kind::device);
+        ++allocations_;
+        if (staging_block_ != nullptr) return;
+        throw capacity_error(
+            text({name_, " has no room for ", bytes_text(staging_), " of staging. ",
+                  crowding_text(true), "Free some, or set pool_options::memory_limit."}),
+            staging_, {0});
+      });
+    cache_.claim(in, staging_block_, staging_);
+    return static_cast<std::byte*>(staging_block_);
+  }
 
   /// Returns the bytes that containers and plans may use, including those of cached blocks.
-  [[nodiscard]] std::size_t available() const;
+  [[nodiscard]] std::size_t available() const { return left(false); }
 
   /// Returns the bytes of the live blocks.
-  [[nodiscard]] std::size_t used() const {
-    const std::lock_guard lock(mutex_);
-    return used_;
-  }
+  [[nodiscard]] std::size_t used() const { return cache_.now().lent; }
 
   /// Whether others have taken some of its budget, and whether so much that it cannot start work.
   [[nodiscard]] bool is_lowered() const noexcept { return budget_.is_lowered(); }
@@ -70,17 +71,25 @@ public:
            budget_.bytes() < used() + reserved() + std::min<std::size_t>(spare_, 64 << 10);
   }
 
-  /// Returns a sentence for a capacity_error if others have taken memory, and otherwise nothing.
-  [[nodiscard]] const char* blame() const noexcept {
-    return is_lowered() ? "Another process or library took memory after the pool started. " : "";
-  }
-
   /// Makes the budget follow the memory that is free now. A resource is asked only if `thoroughly`.
-  void refresh(bool thoroughly);
+  void refresh(stream in, bool thoroughly) {
+    if (has_resource() && !thoroughly) return;
+    const block_cache::totals now = cache_.now();
+    const std::size_t held = now.lent + now.cached + (staging_block_ != nullptr ? reserved() : 0);
+    budget_.follow(held,
+                   source_.free_bytes(in, budget_.ceiling() - std::min(budget_.ceiling(), held)),
+                   has_resource());
+  }
 
   /// Sets less aside for staging if the budget has been lowered and staging has not been used. No
   /// transfer may have been sized yet.
-  void fit_staging();
+  void fit_staging() {
+    // It never grows again, so a card with next to no memory is left out instead.
+    const std::size_t smaller = budget_.bytes() / tuning::staging_divisor;
+    if (staging_block_ == nullptr && is_lowered() &&
+        smaller >= tuning::most_staging / tuning::staging_divisor)
+      set_aside(std::min(staging_, smaller));
+  }
 
   /// Lowers the budget to one of `sharers` equal parts of `free`. Live blocks stay.
   void share(std::size_t sharers, std::size_t free) {
@@ -89,50 +98,50 @@ public:
 
   /// Allocates for a container, or throws capacity_error. The block is exactly that large, unless
   /// containers of about this size come and go.
-  [[nodiscard]] buffer allocate(std::size_t bytes);
+  [[nodiscard]] buffer allocate(stream in, std::size_t bytes) {
+    if (bytes == 0) return {};
+    const std::size_t slack = bytes > left(false) / 2 ? 0 : bytes / 16 + 64;
+    if (bytes <= left(false))
+      if (buffer cached = cache_.reuse(in, bytes, bytes + slack, false)) return cached;
+    const bool nearly_fitted = cache_.has_smaller(bytes - std::min(bytes, slack), bytes);
+    return create(in, bytes, bytes + (nearly_fitted ? slack / 2 : 0), false);
+  }
 
   /// Allocates at least `bytes`, so that a slightly larger share can reuse the block. The excess is
   /// taken from `slack`. A little memory is kept back for this, so that a full device can still run
   /// an algorithm.
-  [[nodiscard]] buffer scratch(std::size_t bytes, std::size_t& slack,
-                               std::size_t last_release = SIZE_MAX);
+  [[nodiscard]] buffer scratch(stream in, std::size_t bytes, std::size_t& slack,
+                               std::size_t last_release = SIZE_MAX) {
+    if (bytes == 0) return {};
+    const std::size_t excess = std::min(slack, available() - std::min(available(), bytes));
+    // A device whose budget has been lowered still has the blocks that it used before.
+    const std::size_t roomy = 3 * std::min(bytes, budget_.bytes()) + 4096;
+    buffer got = cache_.reuse(in, bytes, bytes + (is_lowered() ? roomy : std::min(excess, roomy)),
+                              true, last_release);
+    if (!got) got = create(in, bytes, bytes + std::min(excess, bytes / 4 + 1024), true);
+    slack -= std::min(slack, got.get_deleter().node->first - bytes);
+    return got;
+  }
 
   /// Returns the number of blocks that have been freed. Given such a number, `scratch` reuses only
   /// blocks that were free by then.
-  [[nodiscard]] std::size_t releases() const {
-    const std::lock_guard lock(mutex_);
-    return releases_;
-  }
+  [[nodiscard]] std::size_t releases() const { return cache_.now().releases; }
 
   /// Returns the cached blocks to the system or the resource.
-  void trim(bool keeps_scratch = false) { shrink_cache(0, keeps_scratch); }
+  void trim(stream in, bool keeps_scratch = false) { cache_.shrink(in, 0, keeps_scratch); }
 
-  /// Until `leave_background`, the main stream is that of background work.
-  void enter_background() noexcept;
-
-  /// `end` follows all background work so far.
-  void leave_background(event end) noexcept;
-
-  /// Says that the main stream now follows all background work.
-  void forget_background() noexcept;
+  /// See block_cache::retire.
+  [[nodiscard]] event retire(std::size_t number) { return cache_.retire(number); }
 
 private:
-  static constexpr std::size_t most_staging = std::size_t{32} << 20, most_cached = 256;
-
   backend& device_;
-  stream& main_;
   std::string name_;
   memory_source source_;
+  block_cache cache_;
   budget budget_;
   std::size_t staging_ = 0, spare_ = 0;
-  mutable std::mutex mutex_;
-  blocks live_, cached_;
-  std::size_t used_ = 0, peak_ = 0, cached_bytes_ = 0, allocations_ = 0, releases_ = 0;
-  std::size_t joined_releases_ =
-      0; // Blocks that were freed by then no longer await the background.
+  std::size_t allocations_ = 0;
   void* staging_block_ = nullptr;
-  event background_end_;
-  bool is_in_background_ = false, staging_awaits_background_ = false;
 
   void set_aside(std::size_t staging) noexcept {
     staging_ = staging / 256 * 256;
@@ -148,26 +157,44 @@ private:
            std::min(budget_.bytes(), reserved() + (is_scratch ? 0 : spare_) + used());
   }
 
-  [[noreturn]] void refuse(std::size_t bytes, bool is_scratch) const;
-  void give_back(blocks::iterator node) noexcept;
-  void shrink_cache(std::size_t bytes, bool keeps_scratch = false);
+  [[noreturn]] void refuse(std::size_t bytes, bool is_scratch) const {
+    throw capacity_error(
+        text({name_, " needs ", bytes_text(bytes), " more, but its budget of ",
+              bytes_text(budget_.bytes()), " has ", bytes_text(left(is_scratch)), " left. ",
+              crowding_text(is_lowered()),
+              is_lowered()
+                  ? "Free some, or use less at a time."
+                  : "Use less at a time, or raise pool_options::memory_fraction or memory_limit."}),
+        bytes, {left(is_scratch)});
+  }
 
-  /// The caller holds the lock.
-  buffer lend(blocks::node_type node, bool is_scratch);
-
-  /// Returns a cached block of between `bytes` and `largest`, if there is one.
-  buffer reuse(std::size_t bytes, std::size_t largest, bool is_scratch,
-               std::size_t last_release = SIZE_MAX);
+  template <class Attempt>
+  void with_retry(stream in, Attempt attempt) {
+    retry_once(attempt, [&] {
+      trim(in);
+      refresh(in, true);
+    });
+  }
 
   /// Returns a new block of `preferred` bytes, or at least `bytes`. Throws capacity_error.
-  buffer create(std::size_t bytes, std::size_t preferred, bool is_scratch);
+  buffer create(stream in, std::size_t bytes, std::size_t preferred, bool is_scratch) {
+    buffer fresh;
+    with_retry(in, [&](bool is_last) {
+      const std::size_t room = left(is_scratch);
+      if (bytes > room) refuse(bytes, is_scratch);
+      cache_.shrink(in, std::min(room - std::min(room, preferred),
+                                 2 * cache_.now().most_lent + (std::size_t{1} << 20)));
+      fresh = cache_.create(in, is_last ? bytes : preferred, is_scratch);
+      if (fresh) return;
+      throw capacity_error(
+          text({name_, " could not allocate ", bytes_text(bytes), ", though its budget had ",
+                bytes_text(room), " left. ", crowding_text(true),
+                "Free it, or set pool_options::memory_limit."}),
+          bytes, {room});
+    });
+    ++allocations_;
+    return fresh;
+  }
 };
 
-using buffer = memory::buffer;
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-#include <yoke/detail/device/memory_definitions.hpp>
-#endif
+} // namespace yoke::detail::inline YOKE_ABI

@@ -6,8 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// How much of the memory that a device could get it may take.
 struct budget_rule {
@@ -22,38 +21,38 @@ struct budget_rule {
   }
 };
 
-/// Where a device's blocks come from: the user's resource, in the main stream, or else the system.
+/// Where a device's blocks come from: the user's resource, in stream order, or else the system.
 /// Use it on a thread that may select the device.
 class memory_source {
 public:
-  memory_source(backend& device, stream& main, memory_resource resource)
-      : device_(device), main_(main), resource_(std::move(resource)) {}
+  memory_source(backend& device, memory_resource resource)
+      : device_(device), resource_(std::move(resource)) {}
 
   [[nodiscard]] bool is_stream_ordered() const noexcept { return static_cast<bool>(resource_); }
 
   /// Returns null if there is not enough memory.
-  [[nodiscard]] void* allocate(std::size_t bytes) {
+  [[nodiscard]] void* allocate(stream in, std::size_t bytes) {
     if (!resource_) return device_.allocate(bytes, memory_kind::device);
     void* block = nullptr;
-    call_resource([&] { block = resource_.allocate(main_.handle(), bytes, alignment); });
+    call_resource([&] { block = resource_.allocate(in.handle(), bytes, alignment); });
     return block;
   }
 
-  void release(void* block, std::size_t bytes) noexcept {
+  void release(stream in, void* block, std::size_t bytes) noexcept {
     if (!resource_) return static_cast<void>(device_.release(block, memory_kind::device));
     if (!health::frees_hang)
-      call_resource([&] { resource_.deallocate(main_.handle(), block, bytes, alignment); });
+      call_resource([&] { resource_.deallocate(in.handle(), block, bytes, alignment); });
   }
 
   /// Returns the bytes that could be had now. A resource cannot say, so it is asked for blocks of
   /// up to `most` bytes, which go back at once, until the largest is known to a sixty-fourth.
-  [[nodiscard]] std::size_t free_bytes(std::size_t most) {
+  [[nodiscard]] std::size_t free_bytes(stream in, std::size_t most) {
     if (!resource_) return device_.free_memory();
     std::size_t given = 0;
     for (std::size_t refused = most + 1, asked = most; refused - given > given / 64 + alignment;
          asked = given + (refused - given) / 2) {
-      void* const block = allocate(asked);
-      if (block != nullptr) release(block, asked);
+      void* const block = allocate(in, asked);
+      if (block != nullptr) release(in, block, asked);
       (block != nullptr ? given : refused) = asked;
     }
     return given;
@@ -63,7 +62,6 @@ private:
   static constexpr std::size_t alignment = 256;
 
   backend& device_;
-  stream& main_;
   memory_resource resource_;
 
   /// Resources refuse with exceptions of every type. A fatal error shows in the next CUDA call.
@@ -79,5 +77,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -13,8 +13,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// One NCCL rank for each GPU of a pool, all driven by one of the pool's threads.
 ///
@@ -125,5 +124,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -11,8 +11,11 @@
 #define YOKE_NVTX(call)
 #endif
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
+
+/// NVTX starts itself in its first call, which several devices' threads would otherwise make at
+/// once.
+inline void start_nvtx() { YOKE_NVTX(nvtxInitialize(nullptr)); }
 
 /// Names a stretch of the calling thread in Nsight Systems. With no tool attached it does nothing.
 class nvtx_range {
@@ -25,7 +28,6 @@ public:
   ~nvtx_range() { YOKE_NVTX(nvtxRangePop()); }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #undef YOKE_NVTX

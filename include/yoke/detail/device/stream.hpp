@@ -2,8 +2,7 @@
 
 #include <yoke/detail/device/backend_interface.hpp>
 #include <yoke/detail/device/health.hpp>
-#include <yoke/detail/device/waiting.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/waiting.hpp>
 
 #include <array>
 #include <atomic>
@@ -12,8 +11,7 @@
 #include <utility>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// One device's events, kept for reuse.
 class event_cache {
@@ -38,9 +36,23 @@ public:
       if (made.handle != nullptr) device.destroy_event(made.handle);
   }
 
-  entry& take(bool timed);
+  entry& take(bool timed) {
+    const std::lock_guard lock(mutex_);
+    if (entry* const spare = spare_[timed]) {
+      spare_[timed] = spare->next_spare;
+      return *spare;
+    }
+    entry& made = entries_.emplace_back();
+    made.cache = this;
+    made.is_timed = timed;
+    made.handle = device.make_event(timed);
+    return made;
+  }
 
-  void give(entry& unused) noexcept;
+  void give(entry& unused) noexcept {
+    const std::lock_guard lock(mutex_);
+    unused.next_spare = std::exchange(spare_[unused.is_timed], &unused);
+  }
 
 private:
   std::mutex mutex_;
@@ -75,7 +87,21 @@ public:
   [[nodiscard]] bool reached() const { return entry_ == nullptr || cache().device.is_done(get()); }
 
   /// Blocks the calling thread until the event is reached. Throws device_error if the pool fails.
-  void wait() const;
+  void wait() const {
+    if (entry_ == nullptr) return;
+    health& state = cache().state;
+    if (state.watching) {
+      const clock::time_point start = clock::now();
+      poll_until([&] {
+        if (seconds_since(start) > 0.01) state.watch();
+        return reached();
+      });
+    } else {
+      state.check();
+      cache().device.wait(get());
+    }
+    state.check();
+  }
 
   /// Both events must be timed, belong to one device, and have been reached.
   [[nodiscard]] double seconds_after(const event& earlier) const {
@@ -97,105 +123,66 @@ private:
   [[nodiscard]] event_cache& cache() const { return *entry_->cache; }
 };
 
+/// Refers to a stream of one device, and is passed by value.
 class stream {
 public:
-  /// The kernels of an urgent stream overtake those of the others.
-  explicit stream(event_cache& events, bool is_urgent = false)
-      : events_(events), handle_(events.device.make_stream(is_urgent)) {}
-  stream(const stream&) = delete;
-  stream& operator=(const stream&) = delete;
-  ~stream() { events_.device.destroy_stream(handle_); }
-
-  /// Both must belong to one device.
-  void swap(stream& other) noexcept { std::swap(handle_, other.handle_); }
-
-  /// Makes it stand for another stream of its device, until it is given its own back.
-  [[nodiscard]] stream_handle exchange(stream_handle other) noexcept {
-    return std::exchange(handle_, other);
-  }
+  stream(event_cache& events, stream_handle handle) : events_(&events), handle_(handle) {}
 
   [[nodiscard]] stream_handle handle() const noexcept { return handle_; }
-  [[nodiscard]] bool is_idle() const noexcept { return events_.device.is_idle(handle_); }
+  [[nodiscard]] bool is_idle() const noexcept { return events_->device.is_idle(handle_); }
 
   /// Records an event after the work so far. It is empty on a CPU, whose work is done already.
-  [[nodiscard]] event record() {
-    return handle_ != nullptr ? event(events_, false, handle_) : event();
+  [[nodiscard]] event record() const {
+    return handle_ != nullptr ? event(*events_, false, handle_) : event();
   }
-  [[nodiscard]] event record_timed() { return {events_, true, handle_}; }
+  [[nodiscard]] event record_timed() const { return {*events_, true, handle_}; }
 
   /// Orders later work after `point`, which may come from `record` on any device.
-  void wait_for(const event& point);
+  void wait_for(const event& point) const {
+    if (handle_ == nullptr) return point.wait();
+    point.precede(events_->device, handle_);
+  }
 
-  void wait_for(const std::vector<event>& points) {
+  void wait_for(const std::vector<event>& points) const {
     for (const event& point : points)
       wait_for(point);
   }
 
-  void synchronize() {
-    if (events_.state.watching) return record().wait();
-    events_.state.check();
-    events_.device.synchronize(handle_);
+  void synchronize() const {
+    if (events_->state.watching) return record().wait();
+    events_->state.check();
+    events_->device.synchronize(handle_);
   }
 
-  void copy(void* to, const void* from, std::size_t bytes) {
-    if (bytes != 0) events_.device.copy(to, from, bytes, handle_);
+  void copy(void* to, const void* from, std::size_t bytes) const {
+    if (bytes != 0) events_->device.copy(to, from, bytes, handle_);
   }
-  void fill(void* to, std::byte value, std::size_t bytes) {
-    if (bytes != 0) events_.device.fill(to, value, bytes, handle_);
+  void fill(void* to, std::byte value, std::size_t bytes) const {
+    if (bytes != 0) events_->device.fill(to, value, bytes, handle_);
   }
 
-private:
-  event_cache& events_;
+protected:
+  event_cache* events_;
   stream_handle handle_;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+class owned_stream : public stream {
+public:
+  explicit owned_stream(event_cache& events, stream_options options = {})
+      : stream(events, events.device.make_stream(options)) {}
+  owned_stream(const owned_stream&) = delete;
+  owned_stream& operator=(const owned_stream&) = delete;
+  ~owned_stream() { events_->device.destroy_stream(handle_); }
+};
 
-#if YOKE_DEFINITIONS
+/// Kernels run in `main`. The other two carry transfers beside them, and `main` is made to wait for
+/// both before the call that used them returns.
+struct stream_set {
+  stream main, in, out;
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE event_cache::entry& event_cache::take(bool timed) {
-  const std::lock_guard lock(mutex_);
-  if (entry* const spare = spare_[timed]) {
-    spare_[timed] = spare->next_spare;
-    return *spare;
+  [[nodiscard]] bool is_idle() const noexcept {
+    return main.is_idle() && in.is_idle() && out.is_idle();
   }
-  entry& made = entries_.emplace_back();
-  made.cache = this;
-  made.is_timed = timed;
-  made.handle = device.make_event(timed);
-  return made;
-}
+};
 
-YOKE_INLINE void event_cache::give(entry& unused) noexcept {
-  const std::lock_guard lock(mutex_);
-  unused.next_spare = std::exchange(spare_[unused.is_timed], &unused);
-}
-
-YOKE_INLINE void event::wait() const {
-  if (entry_ == nullptr) return;
-  health& state = cache().state;
-  if (state.watching) {
-    const clock::time_point start = clock::now();
-    poll_until([&] {
-      if (seconds_since(start) > 0.01) state.watch();
-      return reached();
-    });
-  } else {
-    state.check();
-    cache().device.wait(get());
-  }
-  state.check();
-}
-
-YOKE_INLINE void stream::wait_for(const event& point) {
-  if (handle_ == nullptr) return point.wait();
-  point.precede(events_.device, handle_);
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-#endif
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,9 +1,8 @@
 // The memory and the cores that the system, a container or a job scheduler gives this process.
 #pragma once
 
-#include <yoke/detail/device/posix.hpp>
-#include <yoke/detail/plan/search.hpp>
-#include <yoke/detail/plan/text.hpp>
+#include <yoke/detail/util/posix.hpp>
+#include <yoke/detail/util/text.hpp>
 #include <yoke/plan/device_info.hpp>
 
 #include <algorithm>
@@ -15,24 +14,6 @@
 
 namespace yoke::detail {
 
-struct system_memory {
-  std::size_t total, available;
-};
-
-/// Reads /proc/meminfo and the limits of the process's cgroups, under `root`. A system with no such
-/// files is taken to have 8 GiB.
-system_memory read_system_memory(const std::string& root = "");
-
-/// Returns the cores that the calling thread may use: those of its affinity mask, or fewer if a
-/// cgroup has a quota.
-int usable_cores(const std::string& root = "");
-
-/// Names the memory that a device allocates from. Devices of one machine with one name share it.
-inline std::string memory_name(const device_info& device) {
-  return device.kind == device_kind::cpu || device.integrated ? "system" : device.uuid;
-}
-
-#if YOKE_DEFINITIONS
 /// Returns the word at `column` of the first line of a file that starts with `key`, if it is a
 /// number.
 inline std::optional<std::size_t> number_in(const std::string& path, std::string_view key = "",
@@ -56,7 +37,7 @@ inline std::vector<std::string> cgroup_folders(const std::string& root,
     if (second == std::string::npos) continue;
     const std::string names = line.substr(first, second - first),
                       path = line.substr(second + 1) + "/";
-    if (!names.empty() && !contains(split(names, ","), controller)) continue;
+    if (!names.empty() && std::ranges::count(split(names, ","), controller) == 0) continue;
     for (std::size_t end = 0; end != std::string::npos; end = path.find('/', end + 1))
       folders.push_back(text(
           {root, "/sys/fs/cgroup/", names.empty() ? "" : controller, path.substr(0, end + 1)}));
@@ -64,7 +45,13 @@ inline std::vector<std::string> cgroup_folders(const std::string& root,
   return folders;
 }
 
-YOKE_INLINE system_memory read_system_memory(const std::string& root) {
+struct system_memory {
+  std::size_t total, available;
+};
+
+/// Reads /proc/meminfo and the limits of the process's cgroups, under `root`. A system with no such
+/// files is taken to have 8 GiB.
+inline system_memory read_system_memory(const std::string& root = "") {
   const auto field = [&](const char* name) {
     return number_in(root + "/proc/meminfo", name, 1).value_or(8 << 20) << 10;
   };
@@ -87,7 +74,9 @@ YOKE_INLINE system_memory read_system_memory(const std::string& root) {
   return found;
 }
 
-YOKE_INLINE int usable_cores(const std::string& root) {
+/// Returns the cores that the calling thread may use: those of its affinity mask, or fewer if a
+/// cgroup has a quota.
+inline int usable_cores(const std::string& root = "") {
   auto cores = static_cast<std::size_t>(allowed_cores());
   const auto apply = [&](std::optional<std::size_t> quota, std::optional<std::size_t> period) {
     if (quota && period && *period > 0) cores = std::min(cores, (*quota + *period / 2) / *period);
@@ -98,6 +87,5 @@ YOKE_INLINE int usable_cores(const std::string& root) {
   }
   return std::max(static_cast<int>(cores), 1);
 }
-#endif
 
 } // namespace yoke::detail

@@ -1,59 +1,47 @@
 #pragma once
 
 #include <yoke/detail/device/backend_interface.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/device/gpu_backend.hpp>
+#include <yoke/detail/runtime/default_stream.hpp>
+#include <yoke/detail/tuning.hpp>
 #include <yoke/plan/device_info.hpp>
 #include <yoke/plan/error.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+#include <algorithm>
+#include <vector>
 
-#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
-constexpr bool null_stream_is_per_thread = true;
-#else
-constexpr bool null_stream_is_per_thread = false;
-#endif
+namespace yoke::detail::inline YOKE_ABI {
 
-/// Returns the handle that names a default stream in every file.
-inline stream_handle default_stream([[maybe_unused]] bool is_per_thread) {
-#if YOKE_HAS_GPU
-  return is_per_thread ? cudaStreamPerThread
-                       : cudaStreamLegacy; // NOLINT(performance-no-int-to-ptr)
-#else
-  return nullptr;
-#endif
-}
-
-/// Orders `later` after the work that is now in `earlier`, through `event` of the latter's GPU.
+/// The streams that bodies have used on one GPU.
 ///
-/// It runs on the user's thread, since a default stream means something else on any other. It
-/// selects no device.
-void order_streams(stream_handle earlier, stream_handle later, void* event, backend& api,
-                   const device_info& gpu);
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-#include <yoke/detail/device/gpu_backend.hpp>
-
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE void order_streams([[maybe_unused]] stream_handle earlier,
-                               [[maybe_unused]] stream_handle later, [[maybe_unused]] void* event,
-                               [[maybe_unused]] backend& api,
-                               [[maybe_unused]] const device_info& gpu) {
+/// A body that makes a stream may also destroy it, and CUDA cannot be asked whether it has. So yoke
+/// touches a stream after a body only if that stream has outlived an earlier body.
+class lasting_streams {
+public:
+  /// Returns whether it is a default stream, or one that this was given before.
+  bool remember([[maybe_unused]] stream_handle stream, [[maybe_unused]] backend& api) {
+    if (stream == default_stream(false) || stream == default_stream(true)) return true;
+    unsigned long long id = 0;
 #if YOKE_HAS_GPU
-  const cudaError_t code = tolerate(cudaEventRecord(static_cast<cudaEvent_t>(event), earlier));
-  if (code == cudaErrorInvalidResourceHandle)
-    throw invalid_argument("the stream does not belong to " + gpu_text(gpu) +
-                           ". Pass the index in the pool of the stream's device.");
-  static_cast<gpu_backend&>(api).check(code, "recording an event");
-  api.order(later, event);
+    static_cast<gpu_backend&>(api).check(cudaStreamGetId(stream, &id), "looking up a stream");
 #endif
-}
+    if (std::ranges::count(ids_, id) > 0) return true;
+    if (ids_.size() == tuning::streams_kept) ids_.erase(ids_.begin());
+    ids_.push_back(id);
+    return false;
+  }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+  /// Waits for the work of all streams of the current GPU, destroyed ones too.
+  static void wait_for_all([[maybe_unused]] backend& api) {
+#if YOKE_HAS_GPU
+    api.forget_selection();
+    api.select();
+    static_cast<gpu_backend&>(api).check(cudaDeviceSynchronize(), "running");
 #endif
+  }
+
+private:
+  std::vector<unsigned long long> ids_; // CUDA reuses handles, but not these.
+};
+
+} // namespace yoke::detail::inline YOKE_ABI

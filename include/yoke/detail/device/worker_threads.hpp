@@ -1,12 +1,12 @@
 #pragma once
 
-#include <yoke/detail/device/posix.hpp>
-#include <yoke/detail/device/waiting.hpp>
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/function_ref.hpp>
-#include <yoke/detail/plan/search.hpp>
+#include <yoke/detail/tuning.hpp>
+#include <yoke/detail/util/function_ref.hpp>
+#include <yoke/detail/util/posix.hpp>
+#include <yoke/detail/util/waiting.hpp>
 #include <yoke/device/backend.hpp>
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -17,8 +17,7 @@
 #include <utility>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// A fixed set of threads, each of which runs one task when asked. Only one thread may call it at a
 /// time.
@@ -26,31 +25,33 @@ class worker_threads {
 public:
   using task = function_ref<void(std::size_t worker)>;
 
-  /// The seconds for which a thread spins before it sleeps. Calls come in bursts, and waking a
-  /// thread takes longer than launching a kernel.
+  /// The seconds for which a thread spins before it sleeps.
   struct patience {
     double for_a_task, for_the_others;
   };
-  /// The threads compete for cores with those that wait for them.
-  static constexpr patience for_cpus{50e-6, 50e-6};
-  /// Spinning takes nothing from a GPU, and CUDA's own waits spin for as long as they last.
-  static constexpr patience for_gpus{200e-6, 3e-3};
+  static constexpr patience for_cpus{tuning::cpu_spin, tuning::cpu_spin},
+      for_gpus{tuning::gpu_spin_between_calls, tuning::gpu_spin_in_call};
 
-  explicit worker_threads(std::size_t size, patience spins = for_cpus);
+  explicit worker_threads(std::size_t size, patience spins = for_cpus)
+      : spins_(spins), everyone_(size), workers_(size) {
+    std::iota(everyone_.begin(), everyone_.end(), std::size_t{0});
+    try {
+      for (const std::size_t i : everyone_)
+        workers_[i].thread = std::thread([this, i] { serve(i, workers_[i]); });
+    } catch (...) {
+      stop();
+      throw;
+    }
+  }
+
   worker_threads(const worker_threads&) = delete;
   worker_threads& operator=(const worker_threads&) = delete;
   ~worker_threads() { stop(); }
 
-  /// Whether the calling thread is a worker of any such set.
-  [[nodiscard]] YOKE_PER_PROCESS static bool& is_worker() {
-    thread_local bool flag = false;
-    return flag;
-  }
-
   /// Whether the calling thread is one of these. Unlike `is_worker`, it holds in any shared
   /// library.
   [[nodiscard]] bool has_this_thread() const {
-    return any_where(
+    return std::ranges::any_of(
         workers_, [](const worker& w) { return w.thread.get_id() == std::this_thread::get_id(); });
   }
 
@@ -60,11 +61,36 @@ public:
 
   /// Moves the calling worker if another that calls this is on its core. The thread that wakes them
   /// holds a core at that moment, so Linux stacks two workers on another, and is slow to part them.
-  void keep_apart(std::size_t index) noexcept;
+  void keep_apart(std::size_t index) noexcept {
+    worker& self = workers_[index];
+    const int core = current_core();
+    if (core == self.core) return;
+    const auto is_taken = [&](int by_another) {
+      return std::ranges::any_of(
+          workers_, [&](const worker& w) { return &w != &self && w.core == by_another; });
+    };
+    if (is_taken(core)) move_to_free_core(is_taken);
+    self.core = current_core();
+  }
 
   /// Runs `work` on the `chosen` threads at once, and `meanwhile` on the calling thread. When all
   /// have returned, it rethrows the exception of the first in the list that threw.
-  void run(std::span<const std::size_t> chosen, task work, task meanwhile = {});
+  void run(std::span<const std::size_t> chosen, task work, task meanwhile = {}) {
+    work_ = &work;
+    changed_ = clock::now();
+    busy_.value = static_cast<std::uint32_t>(chosen.size());
+    for (const std::size_t i : chosen)
+      wake(workers_[i]);
+    if (meanwhile) meanwhile(workers_.size());
+    spin(spins_.for_the_others, [&] { return !is_busy(); });
+    for (std::uint32_t left = busy_.value; left != 0; left = busy_.value)
+      busy_.wait(left);
+    std::exception_ptr first;
+    for (const std::size_t i : chosen)
+      if (auto thrown = std::exchange(workers_[i].thrown, nullptr); !first)
+        first = std::move(thrown);
+    if (first) std::rethrow_exception(first);
+  }
 
 private:
   struct alignas(64) worker {
@@ -90,94 +116,37 @@ private:
       if (!try_yield(ready_since)) return;
   }
 
-  static void wake(worker& m);
+  static void wake(worker& m) {
+    ++m.tasks.value;
+    m.tasks.notify();
+  }
 
-  void serve(std::size_t index, worker& self);
+  void serve(std::size_t index, worker& self) {
+    is_worker() = true;
+    for (std::uint32_t done = 0;; ++done) {
+      const auto has_task = [&] { return self.tasks.value != done; };
+      spin(spins_.for_the_others, [&] { return !is_busy() || has_task(); });
+      spin(spins_.for_a_task, has_task);
+      self.tasks.wait(done);
+      if (work_ == nullptr) return;
+      try {
+        (*work_)(index);
+      } catch (...) {
+        self.thrown = std::current_exception();
+      }
+      changed_ = clock::now();
+      if (--busy_.value == 0) busy_.notify();
+    }
+  }
 
-  void stop() noexcept;
+  void stop() noexcept {
+    work_ = nullptr;
+    changed_ = clock::now();
+    for (worker& m : workers_) {
+      wake(m);
+      if (m.thread.joinable()) m.thread.join();
+    }
+  }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE worker_threads::worker_threads(std::size_t size, patience spins)
-    : spins_(spins), everyone_(size), workers_(size) {
-  std::iota(everyone_.begin(), everyone_.end(), std::size_t{0});
-  try {
-    for (const std::size_t i : everyone_)
-      workers_[i].thread = std::thread([this, i] { serve(i, workers_[i]); });
-  } catch (...) {
-    stop();
-    throw;
-  }
-}
-
-YOKE_INLINE void worker_threads::run(std::span<const std::size_t> chosen, task work,
-                                     task meanwhile) {
-  work_ = &work;
-  changed_ = clock::now();
-  busy_.value = static_cast<std::uint32_t>(chosen.size());
-  for (const std::size_t i : chosen)
-    wake(workers_[i]);
-  if (meanwhile) meanwhile(workers_.size());
-  spin(spins_.for_the_others, [&] { return !is_busy(); });
-  for (std::uint32_t left = busy_.value; left != 0; left = busy_.value)
-    busy_.wait(left);
-  std::exception_ptr first;
-  for (const std::size_t i : chosen)
-    if (auto thrown = std::exchange(workers_[i].thrown, nullptr); !first) first = std::move(thrown);
-  if (first) std::rethrow_exception(first);
-}
-
-YOKE_INLINE void worker_threads::keep_apart(std::size_t index) noexcept {
-  worker& self = workers_[index];
-  const int core = current_core();
-  if (core == self.core) return;
-  const auto is_taken = [&](int by_another) {
-    return any_where(workers_,
-                     [&](const worker& w) { return &w != &self && w.core == by_another; });
-  };
-  if (is_taken(core)) move_to_free_core(is_taken);
-  self.core = current_core();
-}
-
-YOKE_INLINE void worker_threads::wake(worker& m) {
-  ++m.tasks.value;
-  m.tasks.notify();
-}
-
-YOKE_INLINE void worker_threads::serve(std::size_t index, worker& self) {
-  is_worker() = true;
-  for (std::uint32_t done = 0;; ++done) {
-    const auto has_task = [&] { return self.tasks.value != done; };
-    spin(spins_.for_the_others, [&] { return !is_busy() || has_task(); });
-    spin(spins_.for_a_task, has_task);
-    self.tasks.wait(done);
-    if (work_ == nullptr) return;
-    try {
-      (*work_)(index);
-    } catch (...) {
-      self.thrown = std::current_exception();
-    }
-    changed_ = clock::now();
-    if (--busy_.value == 0) busy_.notify();
-  }
-}
-
-YOKE_INLINE void worker_threads::stop() noexcept {
-  work_ = nullptr;
-  changed_ = clock::now();
-  for (worker& m : workers_) {
-    wake(m);
-    if (m.thread.joinable()) m.thread.join();
-  }
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-#endif
+} // namespace yoke::detail::inline YOKE_ABI

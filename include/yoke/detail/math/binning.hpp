@@ -1,9 +1,9 @@
 // Finds a sample's bin exactly, so that every backend agrees at the edges.
 #pragma once
 
-#include <yoke/detail/device/numbers.hpp>
-#include <yoke/detail/plan/floating.hpp>
-#include <yoke/detail/plan/text.hpp>
+#include <yoke/detail/kernel/numbers.hpp>
+#include <yoke/detail/util/floating.hpp>
+#include <yoke/detail/util/text.hpp>
 #include <yoke/plan/error.hpp>
 
 #include <cmath>
@@ -11,11 +11,7 @@
 #include <limits>
 #include <utility>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-template <class T>
-concept sample_type = std::is_arithmetic_v<T> || is_half<T>;
+namespace yoke::detail::inline YOKE_ABI {
 
 inline constexpr std::uint32_t most_bins = 1U << 24, no_bin = ~0U;
 
@@ -39,6 +35,11 @@ struct integer_bins {
   std::uint64_t lower, range;
   std::uint64_t fraction; ///< Of bins / range, in units of 2^-64, rounded up.
   std::uint32_t whole, bins;
+
+  /// Returns two numbers between which every sample with a bin lies, up to rounding.
+  [[nodiscard]] std::pair<double, double> bounds() const {
+    return {static_cast<double>(first), static_cast<double>(last)};
+  }
 
   __host__ __device__ std::uint32_t operator()(T sample) const {
     if (sample < first || sample > last) return no_bin;
@@ -71,6 +72,8 @@ struct real_bins {
   double lower, upper, scale;
   Real quick_lower, quick_scale, tolerance, quick_bins;
   std::uint32_t bins, guessed_bins = 0;
+
+  [[nodiscard]] std::pair<double, double> bounds() const { return {lower, upper}; }
 
   /// Returns the bin, or `no_bin` if there is none or the sample is near an edge. It has no branch,
   /// since it finds the nearest whole number by adding one so large that the fraction is rounded
@@ -164,5 +167,4 @@ auto make_bins(std::size_t bins, Lower lower, Upper upper) {
   }
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,14 +1,13 @@
 // An element with its position, and the choice between two of them.
 #pragma once
 
-#include <yoke/detail/device/numbers.hpp>
+#include <yoke/detail/kernel/tuples.hpp>
 
 #include <cmath>
 #include <cstdint>
 #include <type_traits>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class T, class Index>
 struct candidate {
@@ -42,7 +41,7 @@ struct better {
     } else
 #endif
     {
-      const bool a_is_nan = is_nan(a.value), b_is_nan = is_nan(b.value);
+      const bool a_is_nan = has_nan(a.value), b_is_nan = has_nan(b.value);
       const bool b_wins_tie = a_is_nan != b_is_nan ? a_is_nan : b.index < a.index;
       const bool is_b =
           IsPlain && (a_is_nan || b_is_nan)
@@ -53,5 +52,4 @@ struct better {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,8 +1,7 @@
 // Adds floating-point numbers as one long fixed-point integer, in which order cannot matter.
 #pragma once
 
-#include <yoke/detail/device/atomics.hpp>
-#include <yoke/detail/device/numbers.hpp>
+#include <yoke/detail/kernel/numbers.hpp>
 
 #include <algorithm>
 #include <array>
@@ -10,8 +9,7 @@
 #include <cstdint>
 #include <type_traits>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Limb k counts units of 2^(digit_bits * k) times the smallest subnormal, in two's complement.
 /// A limb is wider than a digit, so carries can wait. The last three count +inf, -inf and NaN.
@@ -122,5 +120,4 @@ struct exact_term {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,14 +1,14 @@
 // Recognises the operators and types that need no user code.
 #pragma once
 
-#include <yoke/detail/device/callable.hpp>
+#include <yoke/detail/kernel/callable.hpp>
 #include <yoke/transfer/reducer.hpp>
 
+#include <concepts>
 #include <string>
 #include <type_traits>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class Op, class T>
 constexpr operation operation_of() {
@@ -18,6 +18,27 @@ constexpr operation operation_of() {
   if (is_standard<Op, minimum, T>) return operation::minimum;
   return is_standard<Op, maximum, T> ? operation::maximum : operation::other;
 }
+
+/// Whether combining values of T never rounds, so that their grouping cannot matter.
+template <class T>
+inline constexpr bool is_exact = std::is_integral_v<T>;
+
+/// Whether the standard functors on T run none of the user's code.
+template <class T>
+inline constexpr bool is_builtin_value =
+    std::is_scalar_v<T> || is_half<T> || requires(T complex) { complex.real() + complex.imag(); };
+template <class... Ts>
+// NOLINTNEXTLINE(misc-redundant-expression): the types may be alike.
+inline constexpr bool is_builtin_value<::cuda::std::tuple<Ts...>> = (is_builtin_value<Ts> && ...);
+template <class A, class B>
+inline constexpr bool is_builtin_value<::cuda::std::pair<A, B>> =
+    is_builtin_value<A> && is_builtin_value<B>;
+
+/// Whether Op may be called on any bits of type T, and not only on the user's values.
+template <class Op, class T>
+inline constexpr bool takes_any_value = is_standard_functor<Op> && is_builtin_value<T>;
+template <class R, class F, class T>
+inline constexpr bool takes_any_value<callable<R, F>, T> = takes_any_value<F, T>;
 
 /// A name for T that every compiler agrees on, for ranks to compare.
 template <class T>
@@ -48,23 +69,46 @@ auto accumulating([[maybe_unused]] Op op) {
   }
 }
 
-/// A product in which 16-bit floats are multiplied as floats.
+/// The type in which Op scans elements of type In from an initial T into elements of type Out.
+/// Under a standard sum or product it is Out if T would overflow or round where Out would not.
+template <class T, class In, class Out, class Op>
+using scan_value_t = std::conditional_t<
+    (is_standard<Op, ::cuda::std::plus, void> || is_standard<Op, ::cuda::std::multiplies, void>) &&
+        (std::is_arithmetic_v<T> || is_half<T>) && std::is_arithmetic_v<Out> &&
+        (is_floating<T> ? is_floating<Out> && sizeof(Out) > sizeof(T)
+                        : sizeof(Out) > sizeof(T) || (is_floating<In> && is_floating<Out>)),
+    Out, T>;
+
+/// Whether a product of an A and a B can be taken in the type that they have in common with Sum.
+template <class Sum, class A, class B>
+concept widens_to = ((is_number<A> && is_number<B> && is_number<Sum>) || std::is_same_v<A, B>) &&
+                    requires(std::common_type_t<widened_t<A>, widened_t<B>, widened_t<Sum>> x) {
+                      { x* x } -> std::convertible_to<decltype(x)>;
+                    };
+
+/// A term of a Sum. The factors are widened first, so that it overflows only where a Sum would.
+template <class Sum>
 struct widening_product {
   template <class A, class B>
   __host__ __device__ auto operator()(const A& a, const B& b) const {
-    return convert<widened_t<A>>(a) * convert<widened_t<B>>(b);
+    if constexpr (widens_to<Sum, A, B>) {
+      using wide = std::common_type_t<widened_t<A>, widened_t<B>, widened_t<Sum>>;
+      return convert<wide>(a) * convert<wide>(b);
+    } else {
+      return convert<widened_t<A>>(a) * convert<widened_t<B>>(b);
+    }
   }
 };
 
-/// `multiply`, for arguments of types A and B.
-template <class A, class B, class Multiply>
-auto product_for([[maybe_unused]] Multiply multiply) {
-  if constexpr ((is_half<A> || is_half<B>) && is_standard<Multiply, ::cuda::std::multiplies, A>) {
-    return widening_product{};
+/// `f`, for the terms of a Sum whose factors are of types A and B.
+template <class Sum, class A, class B, class F>
+auto product_for([[maybe_unused]] F f) {
+  if constexpr ((is_standard<F, ::cuda::std::multiplies, void> && widens_to<Sum, A, B>) ||
+                ((is_half<A> || is_half<B>) && is_standard<F, ::cuda::std::multiplies, A>)) {
+    return widening_product<Sum>{};
   } else {
-    return multiply;
+    return f;
   }
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -6,8 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// The order of a radix sort. For floating point it is `<` made total: NaNs go to the ends.
 template <class K, bool Descending>
@@ -37,27 +36,37 @@ struct radix_order {
   }
 };
 
-/// The same order for long double, which has no radix sort.
+template <class K>
+inline constexpr bool has_radix_sort = (std::is_arithmetic_v<K> || is_half<K>) && sizeof(K) <= 8;
+
+/// The same order for the members of a tuple, and for long double.
 template <bool Descending>
-struct wide_float_order {
+struct natural_order {
   template <class K>
-  __host__ __device__ bool operator()(K a, K b) const {
-    if (!is_nan(a) && !is_nan(b)) return Descending ? b < a : a < b;
-    return radix_order<double, Descending>{}(static_cast<double>(a), static_cast<double>(b));
+  __host__ __device__ bool operator()(const K& a, const K& b) const {
+    if constexpr (is_floating<K>)
+      if (is_nan(a) || is_nan(b)) {
+        using ranked = std::conditional_t<has_radix_sort<K>, K, double>;
+        return radix_order<ranked, Descending>{}(static_cast<ranked>(a), static_cast<ranked>(b));
+      }
+    return Descending ? b < a : a < b;
   }
 };
 
-/// The comparator that stands for the user's `less`. Numbers in their natural order get a total
-/// one.
+/// Whether Less is std::less or std::greater for K.
 template <class K, class Less>
-auto order_for(Less less) {
-  constexpr bool is_less = is_standard<Less, ::cuda::std::less, K>,
-                 is_greater = is_standard<Less, ::cuda::std::greater, K>;
-  if constexpr ((is_less || is_greater) && (std::is_arithmetic_v<K> || is_half<K>) &&
-                sizeof(K) <= 8) {
+inline constexpr bool is_natural =
+    is_standard<Less, ::cuda::std::less, K> || is_standard<Less, ::cuda::std::greater, K>;
+
+/// The comparator that stands for the user's `less`. Numbers and tuples in their natural order get
+/// one in which NaN has a place.
+template <class K, class Less>
+auto order_for([[maybe_unused]] Less less) {
+  constexpr bool is_greater = is_standard<Less, ::cuda::std::greater, K>;
+  if constexpr (is_natural<K, Less> && has_radix_sort<K>) {
     return radix_order<K, is_greater>{};
-  } else if constexpr ((is_less || is_greater) && is_floating<K>) {
-    return wide_float_order<is_greater>{};
+  } else if constexpr (is_natural<K, Less> && has_floats<K>) {
+    return returning<bool>(by_members<natural_order<is_greater>>{});
   } else {
     return returning<bool>(less);
   }
@@ -67,5 +76,4 @@ template <class K, class Order>
 inline constexpr bool is_radix_order =
     std::is_same_v<Order, radix_order<K, false>> || std::is_same_v<Order, radix_order<K, true>>;
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,8 +1,8 @@
 // Splits items that differ in cost or size into consecutive shares.
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/function_ref.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/detail/util/function_ref.hpp>
 #include <yoke/plan/partition.hpp>
 
 #include <algorithm>

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <yoke/detail/plan/floating.hpp>
+#include <yoke/detail/tuning.hpp>
+#include <yoke/detail/util/floating.hpp>
 #include <yoke/plan/policy.hpp>
 
 #include <algorithm>
@@ -13,7 +14,6 @@ namespace yoke::detail {
 /// Returns a line for each respect in which the devices differ by more than a quarter, which says
 /// what the choice of policy is then worth.
 inline std::vector<std::string> describe_imbalance(device_span devices) {
-  constexpr double even_enough = 0.75;
   constexpr std::array measures{"memory", "FLOPS", "memory bandwidth"};
   const auto measure = [&](std::size_t which, std::size_t d) {
     if (which == 0) return static_cast<double>(devices[d].available_memory);
@@ -32,7 +32,7 @@ inline std::vector<std::string> describe_imbalance(device_span devices) {
       slowest = std::max(slowest, measure(0, d) / measure(m, d));
     }
     const double least = measure(m, worst), equal = static_cast<double>(devices.size()) * least;
-    if (!is_finite(least / best) || least <= 0 || least / best >= even_enough) continue;
+    if (!is_finite(least / best) || least <= 0 || least / best >= tuning::even_enough) continue;
     const std::string gain = decimal(sum / equal, 2);
     lines.push_back(text({"Imbalance in ", measures[m], ": ", device_text(worst, devices[worst]),
                           " has ", decimal(least / best, 2), " of the best. "}));

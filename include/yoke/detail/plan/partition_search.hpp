@@ -3,10 +3,10 @@
 
 #include <yoke/detail/plan/cut_solver.hpp>
 #include <yoke/detail/plan/row_costs.hpp>
+#include <yoke/detail/tuning.hpp>
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <span>
 #include <vector>
 
@@ -27,9 +27,6 @@ public:
     function_ref<double(const partition&)> seconds_to_move;
   };
 
-  /// A program that rebalances is taken to be iterating, so a move may take this many calls to pay.
-  static constexpr double horizon = 1000;
-
   /// Whether the last step was a move whose result has not been seen.
   [[nodiscard]] bool is_on_trial(const partition& now) const { return tried_ == now; }
 
@@ -44,32 +41,31 @@ public:
       const bool is_worse = loss > s.least_gain;
       if (is_worse && !s.is_confirmed) return now;
       tried_ = {};
-      remember(s.now);
+      remember(s.now, s.expected);
       failures_in_a_row_ = is_worse ? failures_in_a_row_ + 1 : 0;
       if (is_worse) {
         ++failures_;
         spent_ += loss * static_cast<double>(s.calls) +
                   2 * s.seconds_to_move(before.rows) / before.longest();
         calls_ = 0;
-        remember(before);
+        remember(before, s.expected);
         return before.rows;
       }
     } else if (!follow(s)) {
       return now;
     }
-    const double rest =
-        std::min(spent_ / budget,
-                 rests_ < early_rests ? least_rest * static_cast<double>(1 + rests_) : 1e300);
-    const bool has_rested = static_cast<double>(calls_) >= std::max(least_rest, rest);
-    if (has_rested) { // What was seen may have been a stall, or may hold no longer.
-      const double busy = std::accumulate(s.now.seconds.begin(), s.now.seconds.end(), 0.0) /
-                          static_cast<double>(s.fixed.size());
-      if (busy < 0.9 * s.now.longest()) seen_.erase(seen_.begin(), seen_.end() - 1);
+    const double rest = std::min(spent_ / tuning::exploring_budget,
+                                 rests_ < tuning::short_rests
+                                     ? static_cast<double>(tuning::least_rest * (1 + rests_))
+                                     : 1e300);
+    const bool has_rested = calls_ >= tuning::least_rest && static_cast<double>(calls_) >= rest;
+    if (has_rested) { // What keeps a device all but idle may have been a stall, or hold no longer.
+      if (s.now.shortest() < s.now.longest() / 8) seen_.erase(seen_.begin(), seen_.end() - 1);
       rests_ += failures_ > 0 ? 1 : 0;
       failures_ = calls_ = 0;
       spent_ = 0;
     }
-    if (failures_ == most_failures || (is_settled_ && !has_rested)) return now;
+    if (failures_ == tuning::most_failed_moves || (is_settled_ && !has_rested)) return now;
     partition best = propose(s, has_rested);
     is_settled_ = best == now;
     if (is_settled_) return now;
@@ -77,9 +73,6 @@ public:
   }
 
 private:
-  static constexpr std::size_t most_seen = 16, most_failures = 16, early_rests = 3;
-  static constexpr double least_rest = 30, budget = 0.03;
-
   std::vector<observation>
       seen_; // The last is of the partition that the rows had before this call.
   partition tried_;
@@ -88,9 +81,28 @@ private:
   std::size_t calls_ = 0; // Since the last failure or rest.
   double spent_ = 0;      // What failed moves have cost, in calls.
 
-  void remember(const observation& o) {
+  /// Whether some device's time differs by more than the rows that it gained or lost could explain.
+  static bool contradicts(const observation& a, const observation& b, expected_time expected) {
+    for (std::size_t d = 0; d < a.seconds.size(); ++d) {
+      const observation &slow = a.seconds[d] > b.seconds[d] ? a : b, &quick = &slow == &a ? b : a;
+      const std::size_t first = quick.rows.offset(d), last = quick.rows.offset(d + 1);
+      const double gained = expected(d, std::min(slow.rows.offset(d), first), first) +
+                            expected(d, last, std::max(slow.rows.offset(d + 1), last));
+      if (first < last && (slow.seconds[d] - 1.5 * quick.seconds[d]) * expected(d, first, last) >
+                              tuning::most_uneven_rows * gained * quick.seconds[d])
+        return true;
+    }
+    return false;
+  }
+
+  /// What came before a device changed its speed is forgotten.
+  void remember(const observation& o, expected_time expected) {
+    const auto outdated = std::find_if(seen_.rbegin(), seen_.rend(), [&](const observation& old) {
+      return contradicts(old, o, expected);
+    });
+    seen_.erase(seen_.begin(), outdated.base());
     std::erase_if(seen_, [&](const observation& old) { return old.rows == o.rows; });
-    if (seen_.size() == most_seen) seen_.erase(seen_.begin());
+    if (seen_.size() == tuning::partitions_kept) seen_.erase(seen_.begin());
     seen_.push_back(o);
   }
 
@@ -104,17 +116,15 @@ private:
           std::max(0.1, 2 * s.least_gain) * std::max(seen_.back().seconds[d], s.now.longest() / 4);
     if (has_changed && !seen_.empty() && !s.is_confirmed) return false;
     if (has_changed) *this = {};
-    remember(s.now);
+    remember(s.now, s.expected);
     return true;
   }
 
-  [[nodiscard]] partition propose(const situation& s, bool tries_idle) const {
+  [[nodiscard]] partition propose(const situation& s, bool has_rested) const {
     const partition& now = s.now.rows;
     const std::size_t devices = s.fixed.size();
-    if (*std::min_element(s.now.seconds.begin(), s.now.seconds.end()) >
-        (1 - s.least_gain) * s.now.longest())
-      return now;
-    const row_costs model(seen_, s.fixed, s.expected);
+    if (s.now.shortest() > (1 - s.least_gain) * s.now.longest()) return now;
+    const row_costs model(seen_, s.fixed, s.expected, s.least_gain / 4);
     const auto seconds = [&](std::size_t d, std::size_t first, std::size_t last) {
       return model.seconds(d, first, last);
     };
@@ -129,18 +139,25 @@ private:
     partition best = problem.solve().value_or(now);
     const double before = std::min(longest(now), s.now.longest()), gain = before - longest(best);
     const double doubt = 1 + static_cast<double>(failures_in_a_row_) / 2;
-    if (gain > before * s.least_gain * doubt && gain * horizon > s.seconds_to_move(best))
+    if (gain > before * s.least_gain * doubt &&
+        gain * tuning::payback_calls > s.seconds_to_move(best))
       return best;
 
-    // A small share is mostly fixed cost, and so hides how much more its device could do.
-    for (std::size_t d = 0; d < devices; ++d)
-      if (failures_ == 0 && now.counts()[d] > 0 && s.now.seconds[d] < before / 2 &&
-          best.counts()[d] >= 2 * now.counts()[d] &&
-          s.seconds_to_move(best) < before * horizon * budget)
+    // A device that ends early may be faster than it seems, if its share is mostly fixed cost or
+    // its rows are costly. Only a move can show that.
+    for (std::size_t d = 0; d < devices; ++d) {
+      const std::size_t has = now.counts()[d], gets = best.counts()[d];
+      const bool is_small = failures_ == 0 && s.now.seconds[d] < before / 2 && gets >= 2 * has;
+      const bool is_early = has_rested &&
+                            s.now.seconds[d] < (1 - std::max(0.1, s.least_gain)) * before &&
+                            gets != has;
+      if (has > 0 && (is_small || is_early) &&
+          s.seconds_to_move(best) < before * tuning::payback_calls * tuning::exploring_budget)
         return best;
+    }
 
     // A device with no rows is never timed, so only a trial can show that it has recovered.
-    if (!tries_idle) return now;
+    if (!has_rested) return now;
     std::vector<std::size_t> counts = now.counts();
     std::size_t& largest = *std::max_element(counts.begin(), counts.end());
     for (std::size_t d = 0; d < devices; ++d) {
@@ -152,7 +169,9 @@ private:
       largest -= counts[d];
     }
     partition trial(std::move(counts));
-    return s.seconds_to_move(trial) < before * horizon * budget ? trial : now;
+    return s.seconds_to_move(trial) < before * tuning::payback_calls * tuning::exploring_budget
+               ? trial
+               : now;
   }
 };
 

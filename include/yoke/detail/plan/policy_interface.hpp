@@ -1,9 +1,7 @@
 #pragma once
 
-#include <yoke/detail/plan/type_of.hpp>
-#include <yoke/plan/equal_split.hpp>
+#include <yoke/detail/util/type_of.hpp>
 #include <yoke/plan/plan.hpp>
-#include <yoke/plan/throughput_weighted.hpp>
 
 #include <concepts>
 #include <span>
@@ -45,8 +43,7 @@ public:
 
   explicit held_policy(Policy policy)
       : policy_interface(learning_policy<Policy>, has_costs<Policy> && !has_split<Policy>,
-                         std::is_same_v<Policy, throughput_weighted> ||
-                             std::is_same_v<Policy, equal_split>),
+                         keeps_plans<Policy>),
         value(std::move(policy)) {}
 
   [[nodiscard]] const std::type_info& type() const override { return type_of<Policy>(); }

@@ -1,10 +1,11 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/plan/timing_filter.hpp>
+#include <yoke/detail/tuning.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/plan/policy.hpp>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -53,7 +54,7 @@ public:
   }
 
   /// Whether `fixed` may still be taken from another size class.
-  [[nodiscard]] bool is_young() const { return samples <= fit_life; }
+  [[nodiscard]] bool is_young() const { return samples <= tuning::fixed_cost_life; }
 
   /// Returns the cost line through this point. Its slope is always positive, since a share would
   /// otherwise have no bound.
@@ -65,20 +66,14 @@ public:
 
   /// Whether a share of that size joins the median, and does not replace it.
   [[nodiscard]] bool is_comparable(double other_items) const {
-    return std::max(items, other_items) <= 1.25 * std::min(items, other_items);
+    return std::max(items, other_items) <= tuning::comparable_shares * std::min(items, other_items);
   }
 
-  /// Keeps the median of recent samples, which ignores noise. Two samples in a row that are far
-  /// off on one side are a real change, and replace the rest.
   void add(const timing& sample, double latency);
 
 private:
-  /// Too low a fixed cost only slows learning, but too high a one can rule a device out. So it is
-  /// forgotten after this many samples.
-  static constexpr std::size_t fit_life = 16;
-
-  std::array<double, 5> recent_{}; // Newest first.
-  std::size_t kept_ = 0, cold_in_a_row_ = 0, fitted_at_ = 0, used_in_a_row_ = 0, retries_ = 0;
+  timing_filter filter_;
+  std::size_t cold_in_a_row_ = 0, fitted_at_ = 0, used_in_a_row_ = 0, retries_ = 0;
   std::size_t early_retries_ = 1;
   double last_seconds_ = 0;
 };
@@ -86,10 +81,8 @@ private:
 /// One device's speed at one kind of work. Caches and occupancy bend the true curve, so it is a
 /// line for each size class rather than one line.
 struct speed_curve {
-  static constexpr int reach = 2; ///< A line is trusted this many size classes away.
-
   std::map<int, speed_point> points;
-  bool has_doubted = false; ///< Whether the last sample was ignored as a stall.
+  timing_filter over_expected; ///< Of the timings that it has not taken in, over its own times.
 
   void add(int size, const timing& sample, double latency);
 
@@ -118,26 +111,25 @@ YOKE_INLINE cost speed_point::line(double latency) const {
 }
 
 YOKE_INLINE bool speed_point::is_due(double loss) const {
-  constexpr double budget = 0.03;
-  constexpr std::size_t least_wait = 16;
   if (items == 0 && samples == 0) return idle >= 2;
   if (samples == 1 && !warm) return idle > 0; // It may only have been loading its kernels.
-  if (retries_ < early_retries_ && idle >= least_wait << std::max<std::size_t>(retries_, 1))
+  if (retries_ < early_retries_ && idle >= tuning::least_retry_wait
+                                               << std::max<std::size_t>(retries_, 1))
     return true;
-  return idle >= least_wait && static_cast<double>(idle) * budget >= loss;
+  return idle >= tuning::least_retry_wait &&
+         static_cast<double>(idle) * tuning::exploring_budget >= loss;
 }
 
 YOKE_INLINE void speed_point::count(const timing& sample) {
-  constexpr std::size_t proves_use = 8;
-  if (idle >= proves_use) { // What was known is out of date.
+  if (idle >= tuning::proves_use) { // What was known is out of date.
     ++retries_;
-    kept_ = 0;
+    filter_.clear();
     // The fixed cost is wrong if the retry was quick, and untested if its share was large.
     const double variable = fixed > 0 ? line(0).per_item * sample.cost : 0;
     if (sample.seconds < 0.8 * (fixed + variable) || variable > fixed) fixed = -1;
   }
   used_in_a_row_ = std::exchange(idle, 0) > 0 ? 1 : used_in_a_row_ + 1;
-  if (used_in_a_row_ == proves_use) {
+  if (used_in_a_row_ == tuning::proves_use) {
     retries_ = 0;
     early_retries_ = 3;
   }
@@ -149,33 +141,23 @@ YOKE_INLINE void speed_point::add(const timing& sample, double latency) {
   const auto n = sample.cost;
   if (warm && !sample.warm && ++cold_in_a_row_ < 3) return; // Some bodies always allocate.
   if (sample.warm) cold_in_a_row_ = 0;
-  if (warm && spans_with(n) && (kept_ > 0 || fixed >= 0)) {
-    fixed = intercept(items, seconds, n, sample.seconds);
+  const bool is_current = filter_.count() > 0 || fixed >= 0;
+  if (warm && is_comparable(n)) {
+    const cost known = line(latency);
+    filter_.scale((known.fixed + known.per_item * n) / seconds);
+  } else {
+    filter_.clear();
+  }
+  filter_.add(sample.seconds);
+
+  if (warm && spans_with(n) && is_current) {
+    fixed = intercept(items, seconds, n, filter_.seconds());
     fitted_at_ = samples;
-  } else if (samples > fitted_at_ + fit_life) {
+  } else if (samples > fitted_at_ + tuning::fixed_cost_life) {
     fixed = std::min(fixed, latency);
   }
 
-  if (!warm || !is_comparable(n)) {
-    kept_ = 0;
-  } else {
-    const cost known = line(latency);
-    const double expected = known.fixed + known.per_item * n;
-    for (double& earlier : recent_)
-      earlier *= expected / seconds;
-    const double newest = sample.seconds / expected, previous = recent_[0] / expected;
-    if (std::min(newest, previous) > 1.1 || std::max(newest, previous) < 0.9)
-      kept_ = std::min<std::size_t>(kept_, 1);
-  }
-  std::copy_backward(recent_.begin(), recent_.end() - 1, recent_.end());
-  recent_[0] = sample.seconds;
-  kept_ = std::min(kept_ + 1, recent_.size());
-
-  auto sorted = recent_;
-  for (std::size_t i = 1; i < kept_; ++i)
-    for (std::size_t j = i; j > 0 && sorted[j] < sorted[j - 1]; --j)
-      std::swap(sorted[j], sorted[j - 1]);
-  seconds = sorted[(kept_ - 1) / 2];
+  seconds = filter_.seconds();
   items = n;
   warm = warm || sample.warm;
 }
@@ -183,12 +165,15 @@ YOKE_INLINE void speed_point::add(const timing& sample, double latency) {
 YOKE_INLINE void speed_curve::add(int size, const timing& sample, double latency) {
   speed_point& point = points[size];
   point.count(sample);
-  const std::optional<int> known = nearest(size);
+  // A point has no timings by which to judge a share of a new size, so the curve's time stands in.
   const std::optional<cost> expected = line(size, latency);
-  has_doubted = !has_doubted && !point.is_comparable(sample.cost) && expected &&
-                points.at(*known).samples > 3 &&
-                sample.seconds > 2 * (expected->fixed + expected->per_item * sample.cost);
-  if (has_doubted) return;
+  if (expected && !point.is_comparable(sample.cost) && points.at(*nearest(size)).samples > 3) {
+    const double ratio = sample.seconds / (expected->fixed + expected->per_item * sample.cost);
+    if (over_expected.count() == 0) over_expected.add(1);
+    over_expected.add(ratio);
+    if (ratio > 2 && over_expected.seconds() <= 1) return;
+  }
+  over_expected.clear();
   point.add(sample, latency);
   auto first = points.begin();
   while (first->second.items == 0)
@@ -212,8 +197,8 @@ YOKE_INLINE std::optional<cost> speed_curve::line(int size, double latency) cons
   const speed_point& point = points.at(*from);
   cost line = point.line(latency);
   // Tiny jobs say nothing of the cost of an item, nor large ones of the cost of starting.
-  if (size > *from + reach && line.fixed > point.seconds / 2) return {};
-  if (size < *from - reach) line.fixed = std::min(line.fixed, latency);
+  if (size > *from + tuning::cost_reach && line.fixed > point.seconds / 2) return {};
+  if (size < *from - tuning::cost_reach) line.fixed = std::min(line.fixed, latency);
   return line;
 }
 

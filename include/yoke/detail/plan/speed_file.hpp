@@ -1,8 +1,8 @@
 #pragma once
 
-#include <yoke/detail/plan/floating.hpp>
 #include <yoke/detail/plan/speed_curve.hpp>
-#include <yoke/detail/plan/text.hpp>
+#include <yoke/detail/util/floating.hpp>
+#include <yoke/detail/util/text.hpp>
 #include <yoke/plan/error.hpp>
 
 #include <chrono>

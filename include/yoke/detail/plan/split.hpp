@@ -1,9 +1,9 @@
 // Turns the devices' costs into a partition that respects all that a workload asks for.
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/cut_solver.hpp>
 #include <yoke/detail/plan/solver.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/plan/capacity.hpp>
 
 #include <algorithm>
@@ -35,6 +35,8 @@ partition split_over(const std::vector<device_cost>& device_costs, device_span d
 } // namespace yoke::detail
 
 #if YOKE_DEFINITIONS
+#include <yoke/detail/plan/device_order.hpp>
+
 namespace yoke::detail {
 
 inline double share_time(const device_cost& c, const workload& work, std::size_t first,
@@ -121,6 +123,19 @@ inline partition split_alike(std::vector<device_cost> device_costs, device_span 
   return partition(std::move(counts));
 }
 
+/// Returns the devices in an order in which the work fits, or nothing. Those that may have no work
+/// keep their places, so that a policy's weights of 0 still apply to them.
+inline std::vector<std::size_t> order_that_fits(std::span<const device_cost> device_costs,
+                                                device_span devices, const workload& work) {
+  std::vector<std::size_t> working, order;
+  for (std::size_t d = 0; d < devices.size(); ++d)
+    if (device_costs[d].cap > 0) working.push_back(d);
+  if (!order_search(devices, work).arrange(working)) return {};
+  for (std::size_t d = 0, next = 0; d < devices.size(); ++d)
+    order.push_back(device_costs[d].cap > 0 ? working[next++] : d);
+  return order;
+}
+
 inline partition split_weighted(std::vector<device_cost> device_costs, device_span devices,
                                 const workload& work) {
   for (std::size_t d = 0; d < devices.size(); ++d)
@@ -137,7 +152,8 @@ inline partition split_weighted(std::vector<device_cost> device_costs, device_sp
   if (auto best = problem.solve()) return std::move(*best);
   problem.least.assign(devices.size(), 0);
   if (auto best = problem.solve()) return std::move(*best);
-  throw_shortfall(devices, work, problem.fill(std::numeric_limits<double>::max()).counts());
+  throw_shortfall(devices, work, problem.fill(std::numeric_limits<double>::max()).counts(),
+                  order_that_fits(device_costs, devices, work));
 }
 
 /// Whether `work.previous` is still allowed, and `best` would not save enough of its time.

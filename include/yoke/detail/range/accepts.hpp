@@ -3,8 +3,7 @@
 
 #include <yoke/device/backend.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Always false. See YOKE_ACCEPTS.
 template <class... Args>
@@ -26,5 +25,4 @@ constexpr bool accepts(const char* /*words*/) {
 #define YOKE_RANGE_AND_PREDICATE                                                                   \
   "(pool, range, pred), where pred takes an element, or each member of a zip." YOKE_RANGES
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -19,11 +19,10 @@
 #pragma once
 
 #include <algorithm>
-#include <yoke/detail/range/iterators.hpp>
+#include <yoke/detail/kernel/iterators.hpp>
 #include <yoke/range/chunk.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 struct on_gpu {
   shard& s;
@@ -35,7 +34,7 @@ struct on_cpu {
   /// Returns the number of blocks for `n` items: one for each thread that is worth starting.
   [[nodiscard]] std::size_t blocks(std::size_t n) const {
     return std::clamp<std::size_t>(n / 2048, 1,
-                                   static_cast<std::size_t>(access::device_of(s).info.threads));
+                                   static_cast<std::size_t>(context_of(s).info.threads));
   }
 };
 
@@ -82,5 +81,4 @@ struct sort_buffers {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,11 +1,12 @@
 // The part of chunk_loop that does not depend on the types of its ranges.
 #pragma once
 
-#include <yoke/detail/device/atomics.hpp>
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/range/staging_ring.hpp>
+#include <yoke/detail/range/operand.hpp>
+#include <yoke/detail/util/compilation.hpp>
 #include <yoke/pool/work_key.hpp>
 #include <yoke/range/pass_options.hpp>
+
+#include <cuda/atomic>
 
 #include <algorithm>
 #include <cstring>
@@ -13,8 +14,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 class chunk_runner {
 public:
@@ -33,19 +33,25 @@ public:
 
   /// Returns the operand's index.
   std::size_t add(operand o);
-  void add(const workload& of_indices);
+  /// The loop's item 0 is item `first` of that work.
+  void add(const workload& of_indices, std::size_t first = 0);
   void add(const placed_indices& own);
 
-  /// Allows operands that are parts of vectors, and so may lie elsewhere than the work does. Only a
-  /// file that calls this compiles the transfers that they need.
-  YOKE_ON_DEMAND
-  void allow_halos();
+  /// Says that a range of the user's takes part, whose cursor may do what a user's body does.
+  void note_users_range() { has_users_range_ = true; }
+
+  /// Returns the width of the first operand that is a matrix, or else 1.
+  [[nodiscard]] std::size_t first_width() const {
+    for (const operand& o : operands_)
+      if (o.width > 0) return o.width;
+    return 1;
+  }
 
   /// Returns the mean length of items [first, last) of the first operand that has rows, or else 1.
   [[nodiscard]] std::size_t mean_row_length(std::size_t first, std::size_t last) const {
     for (const operand& o : operands_) {
       if (o.width > 0) return o.width;
-      if (!o.is_on_host() && !o.vector->row_offsets.empty())
+      if (o.is_ragged())
         return static_cast<std::size_t>(
                    o.vector->row_offsets.between(o.first + first, o.first + last)) /
                (last - first);
@@ -54,7 +60,7 @@ public:
   }
 
   void stop_at(std::size_t item) {
-    atomic_lower(stop_, item);
+    stop_.fetch_min(item);
     pool_.discard_timing();
   }
 
@@ -67,39 +73,42 @@ private:
   std::unique_lock<std::recursive_mutex> lock_;
   work_key key_;
   std::optional<std::size_t> size_;
-  std::pmr::vector<operand> operands_{&pool_.heap()};
-  std::pmr::vector<chunk_state> states_{&pool_.heap()};
+  std::pmr::vector<operand> operands_{&pool_.heap};
+  std::pmr::vector<chunk_state> states_{&pool_.heap};
   job job_;
   partition planned_;
   run_result* result_ = nullptr;
-  bool has_host_output_ = false;
-  std::size_t stop_ = SIZE_MAX;
-  void (*fetch_halos_)(chunk_runner&, const partition& running) = nullptr;
+  bool has_host_output_ = false, has_users_range_ = false;
+  ::cuda::atomic<std::size_t> stop_{SIZE_MAX};
+  std::size_t first_of_work_ = 0;
 
   void require_unstarted() const;
 
-  /// Checks the operands against each other and finds where the work runs, once.
+  /// Checks the operands against each other and finds where the work runs.
   void start();
+
+  /// Starts if that is still to do, and announces the use of the operands.
+  void prepare_pass();
 
   void check_overlaps();
 
-  /// The work runs where the resident operands lie. Slices that are only read may lie elsewhere.
+  /// The work runs where the resident operands lie. Those that are only read are brought there.
   void follow_resident_data();
 
   [[nodiscard]] std::size_t chunk_items(std::size_t device, const pass_options& options) const;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
+#include <yoke/detail/range/streaming.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 YOKE_INLINE chunk_runner::chunk_runner(pool_base& pool, work_key key, bool is_builtin)
     : pool_(runtime_of(pool)), lock_(pool_.lock()), key_(std::move(key)) {
   job_.options.is_builtin = is_builtin;
+  job_.options.is_refreshed = true;
 }
 
 YOKE_INLINE void chunk_runner::require_unstarted() const {
@@ -126,7 +135,7 @@ YOKE_INLINE std::size_t chunk_runner::add(operand o) {
   return operands_.emplace_back(std::move(o)).source;
 }
 
-YOKE_INLINE void chunk_runner::add(const workload& of_indices) {
+YOKE_INLINE void chunk_runner::add(const workload& of_indices, std::size_t first) {
   const workload& w = of_indices;
   if (w.grain == 1 && w.bytes_per_item + w.fixed_bytes == 0 && !takes_pieces(w) && w.name.empty() &&
       !is_weighted(w) && w.min_share == 0 && w.min_gain == 0)
@@ -134,6 +143,7 @@ YOKE_INLINE void chunk_runner::add(const workload& of_indices) {
   const bool streamed = job_.work.streamed;
   job_.work = w;
   job_.work.streamed = streamed;
+  first_of_work_ = first;
 }
 
 YOKE_INLINE void chunk_runner::add(const placed_indices& own) {
@@ -144,20 +154,21 @@ YOKE_INLINE void chunk_runner::add(const placed_indices& own) {
   result_ = own.result;
 }
 
-YOKE_INLINE_ON_DEMAND
-void chunk_runner::allow_halos() {
-  fetch_halos_ = [](chunk_runner& self, const partition& running) {
-    exchange copies;
-    for (operand& o : self.operands_)
-      if (!o.is_on_host() && o.resident().partition != running) o.gather_halo(running, copies);
-    self.pool_.send(self.key_.label + ": halos", copies);
-  };
+YOKE_INLINE void chunk_runner::prepare_pass() {
+  if (states_.empty()) start();
+  for (const operand& o : operands_)
+    o.use();
 }
 
 YOKE_INLINE void chunk_runner::start() {
-  if (!states_.empty()) return;
   if (!size_)
     throw invalid_argument(key_.label + " has no range with a size. Add one before it runs.");
+  if (workload& work = job_.work; is_weighted(work) && work.items != size()) {
+    validate(work);
+    require_slice(first_of_work_, size(), work.items);
+    for (running_totals* totals : {&work.cost_prefix, &work.bytes_prefix})
+      if (!totals->empty()) *totals = totals_access::slice(*totals, first_of_work_, size());
+  }
   job_.work.items = size();
   for (operand& o : operands_) {
     if (o.first > o.length || size() > o.length - o.first)
@@ -166,7 +177,7 @@ YOKE_INLINE void chunk_runner::start() {
     if (o.is_on_host()) {
       o.kind = pool_.host_kind(o.on_host(0), size() * o.element_bytes);
     } else if (size() != o.length) {
-      o.slice = slice_of(*o.vector, o.first, size());
+      o.narrow(size());
     }
   }
   check_overlaps();
@@ -180,13 +191,24 @@ YOKE_INLINE void chunk_runner::start() {
   job_.key.types = key_.types;
   states_.reserve(pool_.size());
   while (states_.size() < pool_.size())
-    states_.push_back({std::pmr::vector<std::byte*>(operands_.size(), &pool_.heap()), {}});
+    states_.push_back({std::pmr::vector<operand_place>(operands_.size(), &pool_.heap),
+                       std::pmr::vector<staged_part>(&pool_.heap_of(states_.size())),
+                       {}});
 }
 
 YOKE_INLINE void chunk_runner::check_overlaps() {
+  const auto memory_of = [&](const operand& o) {
+    return o.is_ragged() ? memory_extent(o.resident_values()) : o.extent(size());
+  };
   for (const operand& written : operands_)
-    for (const operand& other : operands_)
-      if (written.writes) check_overlap(key_.label, written.extent(size()), other.extent(size()));
+    for (const operand& other : operands_) {
+      if (!written.writes) continue;
+      // Ragged rows are in place only with the same rows.
+      if (check_overlap(key_.label, memory_of(written), memory_of(other)) &&
+          (written.is_ragged() || other.is_ragged()) &&
+          (written.vector != other.vector || written.first != other.first))
+        refuse_overlap(key_.label);
+    }
   for (operand& o : operands_) { // A host range that is named twice is streamed once.
     const auto is_same = [&](const operand& earlier) {
       return &earlier == &o ||
@@ -201,27 +223,33 @@ YOKE_INLINE void chunk_runner::check_overlaps() {
 }
 
 YOKE_INLINE void chunk_runner::follow_resident_data() {
-  const auto priority = [](const operand& o) { return 2 * int{o.writes} + int{!o.slice}; };
+  const auto priority = [](const operand& o) {
+    return std::tuple(o.writes, o.is_ragged() || o.width > 0, !o.slice);
+  };
   const operand* leader = nullptr;
   for (const operand& o : operands_)
     if (!o.is_on_host() && (leader == nullptr || priority(o) > priority(*leader))) leader = &o;
   if (leader == nullptr) return;
   const partition& running = leader->resident().partition;
-  for (const operand& o : operands_) {
-    if (o.is_on_host()) continue;
-    const bool is_sliced = o.slice || leader->slice;
-    if (o.writes || !o.vector->row_offsets.empty() || !is_sliced || fetch_halos_ == nullptr)
-      require_lined_up(key_.label, o.resident().partition, running,
-                       is_sliced ? ", or make one const if it is only read" : "");
+  exchange copies;
+  for (operand& o : operands_) {
+    if (o.is_on_host() || o.resident().partition == running) continue;
+    if (o.writes)
+      throw invalid_argument(
+          text({key_.label, " would write vectors split ", partition_text(o.resident().partition),
+                " and ", partition_text(running),
+                ", which do not line up. Move one with yoke::redistribute, or make one const if it "
+                "is only read."}));
+    o.gather_halo(running, copies);
   }
-  if (fetch_halos_ != nullptr) fetch_halos_(*this, running);
+  if (!copies.flows.empty()) pool_.send(key_.label + ": inputs", copies);
   job_.partition = &running;
   job_.options.is_resident = true;
   job_.work.dynamic = job_.work.multi_pass = false;
 }
 
 YOKE_INLINE const partition& chunk_runner::fixed_partition() {
-  start();
+  prepare_pass();
   job_.work.dynamic = job_.work.multi_pass = false;
   if (job_.partition == nullptr) {
     planned_ = pool_.plan(job_.work, job_.key);
@@ -234,22 +262,20 @@ YOKE_INLINE std::size_t chunk_runner::chunk_items(std::size_t device,
                                                   const pass_options& options) const {
   if (!is_streamed() || size() == 0) return options.max_items;
   if (pool_.properties(device).is_gpu)
-    return std::min(staging_ring::chunk_items(pool_, device, operands_, size() / devices()),
-                    options.max_items);
+    return std::min(staged_items(pool_, device, operands_, size() / devices()), options.max_items);
   // A CPU reads the host's memory where it is, so it needs chunks only to report progress.
-  return pool_.has_progress_callback() ? std::min(size() / 64 + 1, options.max_items)
-                                       : options.max_items;
+  return pool_.on_progress ? std::min(size() / 64 + 1, options.max_items) : options.max_items;
 }
 
 YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_options& options) {
   if (options.max_items == 0)
     throw invalid_argument("pass_options::max_items is 0. It must be at least 1.");
-  options.last_items == SIZE_MAX ? start() : static_cast<void>(fixed_partition());
+  if (!job_.options.is_builtin || has_users_range_) pool_.refresh_derived();
+  options.last_items == SIZE_MAX ? prepare_pass() : static_cast<void>(fixed_partition());
   struct device_pass {
     std::size_t max_items = 0, growing = 0, chunks = 0;
-    staging_ring ring;
   };
-  std::pmr::vector<device_pass> passes(devices(), &pool_.heap());
+  std::pmr::vector<device_pass> passes(devices(), &pool_.heap);
   for (std::size_t d = 0; d < passes.size(); ++d) {
     passes[d].max_items = chunk_items(d, options);
     passes[d].growing = first_chunk_items;
@@ -263,45 +289,43 @@ YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_o
   job_.options.reports_progress = reports;
   job_.options.returns_partition = result_ != nullptr;
   const auto run_piece = [&](shard& piece) {
-    device& d = access::device_of(piece);
-    device_pass& pass = passes[d.index];
-    chunk_state& state = states_[d.index];
-    const bool streams = is_streamed() && d.is_gpu();
+    const std::size_t d = piece.device();
+    device_pass& pass = passes[d];
+    chunk_state& state = states_[d];
     std::size_t at = piece.end() - std::min(piece.size(), options.last_items);
-    for (std::size_t end = 0; at < std::min(piece.end(), std::atomic_ref(stop_).load()); at = end) {
+    for (std::size_t end = 0; at < std::min(piece.end(), stop_.load()); at = end) {
       end = at + std::min({pass.max_items, pass.growing, piece.end() - at});
       pass.growing = saturating_product(pass.growing, 4);
       for (std::size_t i = 0; i < operands_.size(); ++i) {
         const operand& o = operands_[i];
         state.operands[i] =
-            o.is_on_host() ? o.on_host(at) : o.locate(*job_.partition, d.index, at, end);
+            o.is_on_host() ? operand_place{o.on_host(at)} : o.locate(*job_.partition, d, at, end);
       }
       placement place = access::place_of(piece);
       place.begin = at;
       place.size = end - at;
       place.pass = pass.chunks++;
-      chunk c(d, place, state, end == piece.end());
-      if (streams) pass.ring.bring_in(d, operands_, at, c.size(), state.operands);
-      body(c);
-      access::join_streams(c);
-      if (streams) pass.ring.send_back(d, operands_, at, c.size(), state.operands, downloads);
-      if (reports && !pool_.advance(c.size())) return;
+      if (piece.kind() == device_kind::gpu)
+        list_host_parts(operands_, at, place.size, downloads, state.staged);
+      context_of(piece).run_chunk(state.staged, place.pass == 0, [&](body_context& context) {
+        point_at_staging(operands_, state.staged, state.operands);
+        chunk c(context, place, state, end == piece.end());
+        body(c);
+      });
+      if (reports && !pool_.advance(place.size)) return;
     }
   };
-  const auto finish = [&](device& d) {
-    if (downloads) d.main.wait_for(d.out.record());
-    if (!options.finish) return;
-    chunk last(d, {}, states_[d.index], true);
-    options.finish(last);
-    access::join_streams(last);
+  const auto finish = [&](shard& s) {
+    if (downloads) context_of(s).join_chunks();
+    chunk last(context_of(s), {}, states_[s.device()], true);
+    if (options.finish) options.finish(last);
   };
   job_.body = std::ref(run_piece);
-  job_.finish = downloads || options.finish ? function_ref<void(device&)>(finish)
-                                            : function_ref<void(device&)>();
+  job_.finish = downloads || options.finish ? function_ref<void(shard&)>(finish)
+                                            : function_ref<void(shard&)>();
   run_result result = pool_.run(job_);
   if (result_ != nullptr) *result_ = std::move(result);
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

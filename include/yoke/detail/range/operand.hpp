@@ -2,23 +2,16 @@
 #pragma once
 
 #include <yoke/container/redistribute.hpp>
-#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/range/overlap.hpp>
+#include <yoke/detail/util/compilation.hpp>
+#include <yoke/range/chunk.hpp>
 
 #include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <optional>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-/// Throws invalid_argument unless two vectors have one partition.
-void require_lined_up(std::string_view call, const partition& a, const partition& b,
-                      std::string_view other_remedy = "");
-
-/// Elements [first, first + count) of a vector, where they lie.
-shards slice_of(const shards& whole, std::size_t first, std::size_t count);
+namespace yoke::detail::inline YOKE_ABI {
 
 /// One contiguous host range, or one vector on the devices, that a loop reads or writes.
 struct operand {
@@ -33,10 +26,27 @@ struct operand {
   memory_kind kind = memory_kind::pageable;
   std::size_t source = 0;          ///< The first operand that is the same memory as this one.
   std::optional<shards> slice{};   ///< Of `vector`, if the loop covers only a part of it.
+  std::optional<shards> values{};  ///< Those of the rows in `slice`, for a ragged vector.
   std::unique_ptr<storage> halo{}; ///< The items that a device needs and another holds.
 
   [[nodiscard]] bool is_on_host() const { return vector == nullptr; }
   [[nodiscard]] const shards& resident() const { return slice ? *slice : *vector; }
+  [[nodiscard]] bool is_ragged() const { return !is_on_host() && !vector->row_offsets.empty(); }
+  [[nodiscard]] const shards& resident_values() const {
+    return values ? *values : *vector->root->values;
+  }
+
+  /// Returns the number of a ragged vector's values before that item.
+  [[nodiscard]] std::size_t values_before(std::size_t item) const {
+    return static_cast<std::size_t>(vector->row_offsets.between(0, first + item));
+  }
+
+  /// Sets `slice` and `values` for a loop of that many items.
+  void narrow(std::size_t items);
+
+  /// Announces the use of its memory on the devices. See runtime::use.
+  void use() const;
+
   [[nodiscard]] std::byte* on_host(std::size_t item) const {
     return host + (first + item) * element_bytes;
   }
@@ -46,43 +56,18 @@ struct operand {
   }
 
   /// Allocates `halo`, and adds the copies that fill it, for a loop that is split as `running`.
-  YOKE_ON_DEMAND
   void gather_halo(const partition& running, exchange& copies);
 
   /// Where `item` is on `device`. It lowers `end` to where the items stop being contiguous.
-  [[nodiscard]] std::byte* locate(const partition& running, std::size_t device, std::size_t item,
-                                  std::size_t& end) const;
+  [[nodiscard]] operand_place locate(const partition& running, std::size_t device, std::size_t item,
+                                     std::size_t& end) const;
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE void require_lined_up(std::string_view call, const partition& a, const partition& b,
-                                  std::string_view other_remedy) {
-  if (a != b)
-    throw invalid_argument(
-        text({call, " was given vectors split ", partition_text(a), " and ", partition_text(b),
-              ", which do not line up. Move one with yoke::redistribute", other_remedy, "."}));
-}
-
-YOKE_INLINE shards slice_of(const shards& whole, std::size_t first, std::size_t count) {
-  shards part = whole;
-  std::vector<std::size_t> counts(whole.data.size());
-  for (std::size_t d = 0; d < counts.size(); ++d) {
-    const std::size_t begin = std::max(first, whole.partition.offset(d)),
-                      end = std::min(first + count, whole.partition.offset(d + 1));
-    if (begin >= end) continue;
-    counts[d] = end - begin;
-    part.data[d] = whole.at(d, begin - whole.partition.offset(d));
-  }
-  part.partition = partition(std::move(counts));
-  return part;
-}
+namespace yoke::detail::inline YOKE_ABI {
 
 /// A device works on items [begin, end), and holds [own_begin, own_end) of them.
 struct held_items {
@@ -95,37 +80,66 @@ struct held_items {
   }
 };
 
-YOKE_INLINE_ON_DEMAND
-void operand::gather_halo(const partition& running, exchange& copies) {
-  const shards& data = resident();
-  std::vector<std::size_t> missing = running.counts();
-  for (std::size_t d = 0; d < missing.size(); ++d) {
-    const held_items items(running, data.partition, d);
-    missing[d] -= items.own_end - items.own_begin;
-  }
-  halo = std::make_unique<storage>(data.owner, partition(std::move(missing)), element_bytes,
-                                   "the part of a slice that lies on other devices");
-  for (std::size_t d = 0; d < data.data.size(); ++d) {
-    const held_items items(running, data.partition, d);
-    const std::size_t before = items.own_begin - items.begin;
-    gather_range(copies, data, items.begin, before, {d, halo->at(d)});
-    gather_range(copies, data, items.own_end, items.end - items.own_end, {d, halo->at(d, before)});
-  }
+YOKE_INLINE void operand::narrow(std::size_t items) {
+  slice = slice_of(*vector, first, items);
+  if (is_ragged())
+    values =
+        slice_of(*vector->root->values, values_before(0), values_before(items) - values_before(0));
 }
 
-YOKE_INLINE std::byte* operand::locate(const partition& running, std::size_t device,
-                                       std::size_t item, std::size_t& end) const {
+YOKE_INLINE void operand::use() const {
+  if (is_on_host()) return;
+  resident().use(writes && !is_ragged());
+  if (is_ragged()) resident_values().use(writes);
+  if (halo) halo->use(false);
+  if (halo && halo->values) halo->values->use(false);
+}
+
+YOKE_INLINE void operand::gather_halo(const partition& running, exchange& copies) {
+  constexpr const char* what = "the part of an input that lies on other devices";
+  const shards& data = resident();
+  const auto for_each_gap = [&](auto visit) {
+    for (std::size_t d = 0; d < data.data.size(); ++d) {
+      const held_items items(running, data.partition, d);
+      visit(d, items.begin, items.own_begin);
+      visit(d, items.own_end, items.end);
+    }
+  };
+  std::vector<std::size_t> counts(data.data.size()), filled(counts);
+  std::vector<std::size_t> offsets{0};
+  for_each_gap([&](std::size_t d, std::size_t begin, std::size_t end) {
+    counts[d] += end - begin;
+    for (std::size_t row = begin; is_ragged() && row < end; ++row)
+      offsets.push_back(offsets.back() + values_before(row + 1) - values_before(row));
+  });
+  const partition missing(std::move(counts));
+  halo = is_ragged() ? ragged_storage(data.owner, offsets, missing, missing, element_bytes,
+                                      resident_values().element_bytes, what)
+                     : std::make_unique<storage>(data.owner, missing, element_bytes, what);
+  const shards &from = is_ragged() ? *vector->root->values : data,
+               &to = is_ragged() ? *halo->values : *halo;
+  for_each_gap([&](std::size_t d, std::size_t begin, std::size_t end) {
+    if (is_ragged()) std::tie(begin, end) = std::pair(values_before(begin), values_before(end));
+    gather_range(copies, from, begin, end - begin, {d, to.at(d, filled[d])});
+    filled[d] += end - begin;
+  });
+}
+
+YOKE_INLINE operand_place operand::locate(const partition& running, std::size_t device,
+                                          std::size_t item, std::size_t& end) const {
+  const auto place_in = [&](const shards& part, std::size_t i) {
+    return operand_place{part.at(device, i), is_ragged() ? part.root->values->at(device) : nullptr};
+  };
   const shards& data = resident();
   if (halo) {
     const held_items items(running, data.partition, device);
     if (item >= items.own_end)
-      return halo->at(device, item - items.begin - (items.own_end - items.own_begin));
+      return place_in(*halo, item - items.begin - (items.own_end - items.own_begin));
     end = std::min(end, item < items.own_begin ? items.own_begin : items.own_end);
-    if (item < items.own_begin) return halo->at(device, item - items.begin);
+    if (item < items.own_begin) return place_in(*halo, item - items.begin);
   }
-  return data.at(device, item - data.partition.offset(device));
+  return place_in(data, item - data.partition.offset(device));
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

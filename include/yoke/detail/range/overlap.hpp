@@ -2,14 +2,13 @@
 #pragma once
 
 #include <yoke/detail/container/storage.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/util/compilation.hpp>
 
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// The memory of one argument: a host range, a vector's shards, or the copies of a buffer.
 struct memory_extent {
@@ -40,17 +39,17 @@ enum class overlap : std::uint8_t {
 /// itself.
 overlap overlap_of(const memory_extent& a, const memory_extent& b);
 
+[[noreturn]] void refuse_overlap(std::string_view call);
+
 /// Throws invalid_argument if the overlap of `written` with itself or with `other` is partial.
 /// Returns whether the two are in place.
 bool check_overlap(std::string_view call, const memory_extent& written, const memory_extent& other);
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 
 #if YOKE_DEFINITIONS
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 struct byte_interval {
   std::uintptr_t begin, end;
@@ -84,16 +83,19 @@ YOKE_INLINE overlap overlap_of(const memory_extent& a, const memory_extent& b) {
   return found;
 }
 
+YOKE_INLINE void refuse_overlap(std::string_view call) {
+  throw invalid_argument(
+      text({call, " was given ranges that overlap, and would write one while it uses the other. "
+                  "Give the output memory of its own, or exactly that of the input."}));
+}
+
 YOKE_INLINE bool check_overlap(std::string_view call, const memory_extent& written,
                                const memory_extent& other) {
   const overlap found = overlap_of(written, other);
   if (found == overlap::partial || overlap_of(written, written) == overlap::partial)
-    throw invalid_argument(
-        text({call, " was given ranges that overlap, and would write one while it uses the other. "
-                    "Give the output memory of its own, or exactly that of the input."}));
+    refuse_overlap(call);
   return found == overlap::in_place;
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI
 #endif

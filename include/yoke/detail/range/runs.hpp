@@ -2,8 +2,7 @@
 
 #include <yoke/detail/range/backends.hpp>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 template <class In, class Equal>
 struct starts_run {
@@ -36,5 +35,4 @@ auto run_starts(In in, seed<iter_value<In>> before, Equal equal) {
   return tabulated<bool>(starts_run<In, Equal>{in, before, equal});
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <yoke/detail/range/iterators.hpp>
+#include <yoke/detail/kernel/iterators.hpp>
 
 #include <cstddef>
 #include <iterator>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// An output iterator that calls `f(position, value)` for each value that is written to it.
 /// Thrust's tabulate_output_iterator has no value type, and CUB's scan asks for the size of that.
@@ -35,5 +34,4 @@ sink_iterator<T, F> sink(F f) {
   return {f};
 }
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

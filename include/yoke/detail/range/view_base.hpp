@@ -2,11 +2,12 @@
 
 #include <yoke/range/concepts.hpp>
 
-#include <span>
+#include <memory>
+#include <ranges>
 #include <type_traits>
+#include <utility>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// A range that is cheap to copy, because it owns no elements.
 template <class R>
@@ -24,5 +25,24 @@ template <class R>
 using kept_t = std::conditional_t<std::is_lvalue_reference_v<R> && !is_view<std::remove_cvref_t<R>>,
                                   R, std::remove_cvref_t<R>>;
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+/// Holds a `kept_t`. If that refers to one of yoke's containers, it knows when that is gone.
+template <class Kept>
+class kept_range {
+public:
+  explicit kept_range(Kept range) : range_(std::forward<Kept>(range)) {
+    if constexpr (std::is_reference_v<Kept> && requires { access::handle_of(range_); })
+      anchor_ = access::handle_of(range_).get_anchor();
+  }
+
+  /// Throws invalid_argument if the container has been destroyed.
+  const Kept& operator*() const {
+    if (anchor_ && !anchor_->is_alive) refuse_dangling_view();
+    return range_;
+  }
+
+private:
+  Kept range_;
+  std::shared_ptr<const anchor> anchor_;
+};
+
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,13 +1,16 @@
 // Estimates which of a pool's devices would run its work soonest.
 #pragma once
 
-#include <yoke/detail/plan/search.hpp>
-#include <yoke/detail/schedule/work_history.hpp>
+#include <yoke/detail/plan/speed_curve.hpp>
+#include <yoke/detail/runtime/work_history.hpp>
+#include <yoke/detail/tuning.hpp>
 #include <yoke/pool/report.hpp>
 
 #include <algorithm>
 #include <cstddef>
+#include <map>
 #include <numeric>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,16 +25,47 @@ public:
   /// `used_bytes` is what containers hold on each device.
   subset_model(const pool_report& report, const work_history& history,
                std::span<const work_record* const> work, std::span<const std::size_t> used_bytes)
-      : report_(report), history_(history), work_(work), used_bytes_(used_bytes) {}
+      : report_(report), history_(history), work_(work), used_bytes_(used_bytes),
+        direct_(size(), std::vector<double>(size())) {
+    for (const link_info& link : report.links)
+      direct_[link.a][link.b] = direct_[link.b][link.a] = link.bandwidth;
+    device_subset all(size());
+    std::iota(all.begin(), all.end(), std::size_t{0});
+    whole_ = link_cost(all);
+    // With no resident work, what every device holds is taken to be replicated.
+    if (std::ranges::none_of(work,
+                             [](const work_record* r) { return r->kind == split_kind::resident; }))
+      replicated_bytes_ = *std::min_element(used_bytes.begin(), used_bytes.end());
+    for (const std::size_t bytes : used_bytes)
+      sharded_bytes_ += bytes - replicated_bytes_;
+    for (const work_record* record : work) {
+      double& total = costs_.emplace_back();
+      for (const work_record::share& share : record->shares)
+        total += share.last.cost;
+    }
+  }
+
+  [[nodiscard]] std::size_t size() const { return report_.devices.size(); }
+  [[nodiscard]] bool is_direct(std::size_t a, std::size_t b) const {
+    return a == b || direct_[a][b] > 0;
+  }
+  [[nodiscard]] double host_rate(std::size_t i) const {
+    return report_.devices[i].link_bandwidth > 0 ? report_.devices[i].link_bandwidth : 1e10;
+  }
+
+  /// Returns the time of the work alone.
+  [[nodiscard]] double work_seconds(const device_subset& members) const {
+    double seconds = 0;
+    for (std::size_t k = 0; k < work_.size(); ++k)
+      seconds += static_cast<double>(work_[k]->calls) * call_seconds(*work_[k], costs_[k], members);
+    return seconds;
+  }
 
   /// Returns a huge time if they could not hold the containers or have never run some of the work.
   [[nodiscard]] double seconds_on(const device_subset& members) const {
     if (!holds_data(members)) return impossible;
-    double seconds = 0;
-    for (const work_record* record : work_)
-      seconds += static_cast<double>(record->calls) * call_seconds(*record, members);
     const auto [in_turn, in_background] = collective_seconds(members);
-    return in_turn + std::max(seconds, in_background);
+    return in_turn + std::max(work_seconds(members), in_background);
   }
 
   static constexpr double impossible = 1e200;
@@ -41,30 +75,22 @@ private:
   const work_history& history_;
   std::span<const work_record* const> work_;
   std::span<const std::size_t> used_bytes_;
+  std::vector<std::vector<double>> direct_; // Bytes a second between two devices, or 0.
+  std::vector<double> costs_;               // Of one call of each work.
+  cost whole_;
+  std::size_t replicated_bytes_ = 0, sharded_bytes_ = 0;
 
-  /// What every device holds is taken to be replicated, and the rest must move to the members.
   [[nodiscard]] bool holds_data(const device_subset& members) const {
-    const std::size_t replicated = *std::min_element(used_bytes_.begin(), used_bytes_.end());
-    std::size_t moving = 0, room = 0;
-    for (std::size_t i = 0; i < used_bytes_.size(); ++i) {
-      if (contains(members, i)) {
-        room += report_.devices[i].available_memory;
-      } else {
-        moving += used_bytes_[i] - (is_all_replicated() ? replicated : 0);
-      }
-    }
-    return moving <= room;
-  }
-
-  [[nodiscard]] bool is_all_replicated() const {
-    return !any_where(work_, [](const work_record* r) { return r->kind == split_kind::resident; });
+    std::size_t room = 0;
+    for (const std::size_t i : members)
+      room += report_.devices[i].available_memory + used_bytes_[i] - replicated_bytes_;
+    return sharded_bytes_ <= room;
   }
 
   /// One call, if the members finish together. A part of each share's time is that of starting.
-  [[nodiscard]] double call_seconds(const work_record& record, const device_subset& members) const {
-    double items = 0, rates = 0;
-    for (const work_record::share& share : record.shares)
-      items += share.last.cost;
+  [[nodiscard]] double call_seconds(const work_record& record, double items,
+                                    const device_subset& members) const {
+    double rates = 0;
     for (const std::size_t i : members) {
       const work_record::share& share = record.shares[i];
       const double start = std::min(report_.devices[i].latency, share.last.seconds / 2);
@@ -77,76 +103,103 @@ private:
     return rates > 0 ? items / rates : impossible;
   }
 
-  /// Every link carries a buffer at least once, and all together carry it 2 (n - 1) times.
-  /// Returns the time of the collectives in the main streams, and of those in the background.
+  /// Returns the time of the collectives in the main streams, and of those in the background. Where
+  /// the pool has timed a size, the links say only how the members compare with the whole pool.
   [[nodiscard]] std::pair<double, double> collective_seconds(const device_subset& members) const {
     if (members.size() == 1) return {};
-    std::vector<double> direct(report_.devices.size());
-    bool is_direct = true;
-    for (const link_info& link : report_.links) {
-      if (!contains(members, link.a) || !contains(members, link.b)) continue;
-      is_direct = is_direct && link.bandwidth > 0;
-      for (const std::size_t end : {link.a, link.b})
-        direct[end] = std::max(direct[end], link.bandwidth);
-    }
-    double rates = 0, slowest = impossible, latency = 0;
-    for (const std::size_t i : members) {
-      const device_info& d = report_.devices[i];
-      const double rate = is_direct ? direct[i] : d.link_bandwidth > 0 ? d.link_bandwidth : 1e10;
-      rates += rate;
-      slowest = std::min(slowest, rate);
-      latency = std::max(latency, d.latency);
-    }
-    const double per_byte =
-        std::max(1 / slowest, 2 * static_cast<double>(members.size() - 1) / rates);
+    const cost own = link_cost(members);
     std::pair<double, double> seconds;
     for (const auto& [calls, bytes, in_background] : history_.collectives) {
       if (calls == 0) continue;
-      // A staged pipeline fills and drains, which costs about the root of its length.
-      const double once = bytes / calls / slowest;
-      const double fill = is_direct ? 0 : std::min(once, std::sqrt(2 * once * latency));
-      const double each = bytes / calls * per_byte + 2 * latency + fill;
+      const double size = bytes / calls;
+      double each = own.fixed + size * own.per_item;
+      const auto timed = std::ranges::find_if(report_.reductions, [&](const reduction_report& r) {
+        return r.seconds > 0 && size_class(r.bytes) == size_class(static_cast<std::size_t>(size));
+      });
+      if (timed != report_.reductions.end())
+        each *=
+            timed->seconds / (whole_.fixed + static_cast<double>(timed->bytes) * whole_.per_item);
       seconds.first += (calls - in_background) * each;
       seconds.second += in_background * each;
     }
     return seconds;
   }
+
+  /// Returns the seconds for a byte. Every link carries a buffer at least once, and all together
+  /// carry it 2 (n - 1) times, in two steps.
+  [[nodiscard]] cost link_cost(const device_subset& members) const {
+    const bool is_staged = std::ranges::any_of(members, [&](std::size_t a) {
+      return std::ranges::any_of(members, [&](std::size_t b) { return !is_direct(a, b); });
+    });
+    double rates = 0, slowest = impossible, latency = 0;
+    for (const std::size_t i : members) {
+      double rate = is_staged ? host_rate(i) : 0;
+      for (std::size_t k = 0; !is_staged && k < members.size(); ++k)
+        rate = std::max(rate, direct_[i][members[k]]);
+      rates += rate;
+      slowest = std::min(slowest, rate);
+      latency = std::max(latency, report_.devices[i].latency);
+    }
+    return {2 * latency,
+            std::max(1 / slowest, 2 * static_cast<double>(members.size() - 1) / rates)};
+  }
 };
 
-/// Returns the subset with the least time. It tries them all for up to 12 devices. With more, it
-/// drops the least useful device until that many are left.
-inline device_subset fastest_subset(const subset_model& model, std::size_t devices) {
-  constexpr std::size_t most_searched = 12;
-  device_subset candidates(devices);
-  std::iota(candidates.begin(), candidates.end(), std::size_t{0});
-  device_subset best = candidates;
-  double least = model.seconds_on(best);
-  const auto consider = [&](const device_subset& members) {
-    const double seconds = model.seconds_on(members);
-    if (seconds < least) best = members;
-    least = std::min(least, seconds);
-    return seconds;
-  };
-  while (candidates.size() > most_searched) {
-    device_subset kept;
-    double kept_seconds = 0;
-    for (std::size_t left_out = 0; left_out < candidates.size(); ++left_out) {
-      device_subset others = candidates;
-      others.erase(others.begin() + static_cast<std::ptrdiff_t>(left_out));
-      const double seconds = consider(others);
-      if (!kept.empty() && seconds >= kept_seconds) continue;
-      kept = others;
-      kept_seconds = seconds;
-    }
-    candidates = kept;
+/// Returns groups of devices that communicate well: those whose links to the host reach each of a
+/// few speeds, and those that are linked directly. Each lists its fastest devices first.
+inline std::vector<device_subset> well_linked_groups(const subset_model& model) {
+  std::multimap<double, std::size_t> by_seconds;
+  std::set<double> host_rates;
+  for (std::size_t i = 0; i < model.size(); ++i) {
+    by_seconds.emplace(model.work_seconds({i}), i);
+    host_rates.insert(model.host_rate(i));
   }
+  std::vector<device_subset> groups;
+  const auto add_group = [&](auto belongs) {
+    groups.emplace_back();
+    for (const auto& [seconds, i] : by_seconds)
+      if (belongs(i)) groups.back().push_back(i);
+  };
+  for (auto rate = host_rates.begin(); rate != host_rates.end();
+       rate = host_rates.upper_bound(1.5 * *rate))
+    add_group([&](std::size_t i) { return model.host_rate(i) >= *rate; });
+  std::vector<bool> is_grouped(model.size());
+  for (const auto& fastest : by_seconds) {
+    if (is_grouped[fastest.second]) continue;
+    add_group([&](std::size_t i) { return model.is_direct(fastest.second, i); });
+    for (const std::size_t i : groups.back())
+      is_grouped[i] = true;
+  }
+  return groups;
+}
+
+/// Returns the subset with the least time. It tries them all for up to 12 devices. With more, it
+/// tries the fastest few of each well-linked group, and then all subsets of the best one's 12.
+inline device_subset fastest_subset(const subset_model& model) {
+  device_subset best(model.size());
+  std::iota(best.begin(), best.end(), std::size_t{0});
+  device_subset candidates = best;
+  double least = model.seconds_on(best);
+  const auto improves = [&](const device_subset& members) {
+    const double seconds = model.seconds_on(members);
+    if (seconds >= least) return false;
+    best = members;
+    least = seconds;
+    return true;
+  };
+  if (model.size() > tuning::most_searched_devices)
+    for (const device_subset& group : well_linked_groups(model))
+      for (device_subset few = group; !few.empty(); few.resize(few.size() - 1 - few.size() / 16))
+        if (improves(few)) candidates = group;
+  candidates.resize(std::min(candidates.size(), tuning::most_searched_devices));
   device_subset members;
   for (std::size_t set = 1; set < std::size_t{1} << candidates.size(); ++set) {
     members.clear();
     for (std::size_t i = 0; i < candidates.size(); ++i)
       if ((set >> i & 1) != 0) members.push_back(candidates[i]);
-    consider(members);
+    improves(members);
   }
+  std::sort(best.begin(), best.end());
   return best;
 }
 
@@ -164,17 +217,18 @@ inline std::string device_list_text(const device_subset& members, device_span de
 inline void choose_best_devices(pool_report& report, const work_history& history,
                                 std::span<const work_record* const> work,
                                 std::span<const std::size_t> used_bytes) {
-  constexpr double worth_choosing = 0.97, worth_advice = 0.9;
   device_subset all(report.devices.size());
   std::iota(all.begin(), all.end(), std::size_t{0});
   report.best_devices = device_list_text(all, report.devices);
-  if (work.empty() || !any_where(history.collectives, [](const auto& c) { return c.calls > 0; }))
+  if (work.empty() ||
+      std::ranges::none_of(history.collectives, [](const auto& c) { return c.calls > 0; }))
     return;
   const subset_model model(report, history, work, used_bytes);
-  const device_subset best = fastest_subset(model, all.size());
+  const device_subset best = fastest_subset(model);
   const double fraction = model.seconds_on(best) / model.seconds_on(all);
-  if (fraction < worth_choosing) report.best_devices = device_list_text(best, report.devices);
-  if (fraction < worth_advice)
+  if (fraction < tuning::worth_choosing)
+    report.best_devices = device_list_text(best, report.devices);
+  if (fraction < tuning::worth_advice)
     report.advice.push_back(text({"A smaller pool would be faster, if the work fits: devices = \"",
                                   report.best_devices, "\" should take ", percent_text(fraction),
                                   " of the time, as collectives cost more than the others save."}));

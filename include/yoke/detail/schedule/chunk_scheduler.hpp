@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
 #include <yoke/detail/plan/speed_curve.hpp>
+#include <yoke/detail/tuning.hpp>
 #include <yoke/plan/partition.hpp>
 
 #include <algorithm>
@@ -46,10 +46,44 @@ public:
   /// Returns the next piece for `device`. It is empty if the others would finish sooner without
   /// this device. The device should then ask again when a piece of its own has ended, and stop if
   /// it has none.
-  piece take(std::size_t device);
+  piece take(std::size_t device) {
+    device_state& state = states_[device];
+    if (finished() || !state.active) return {};
+    const totals all = totals_at(state.clock);
+    const double wanted = std::min(size_for(state, all), static_cast<double>(items_ - next_));
+    const std::size_t grains = std::max<std::size_t>(static_cast<std::size_t>(wanted) / grain_, 1);
+    const std::size_t size = std::min({grains * grain_, state.limits.limit, items_ - next_});
+
+    const double queued = state.queued + static_cast<double>(size), speed = state.speed(all.scale);
+    if (state.is_timed() && queued * (all.speed - speed) > (all.left - state.queued) * speed) {
+      state.active = state.queued > 0;
+      return {};
+    }
+    state.queued = queued;
+    return {std::exchange(next_, next_ + size), size};
+  }
 
   /// Records the time that the oldest outstanding piece of `device` took.
-  void ended(std::size_t device, std::size_t items, double seconds);
+  void ended(std::size_t device, std::size_t items, double seconds) {
+    device_state& state = states_[device];
+    const auto n = static_cast<double>(items);
+    seconds = std::max(seconds, 1e-9);
+    state.queued = std::max(state.queued - n, 0.0);
+    state.largest = std::max(state.largest, n);
+    state.rate = n / seconds;
+    state.clock += seconds;
+    if (++state.pieces == 1) return;
+    state.fixed = std::min(state.fixed, seconds);
+    if (!state.is_saturated) {
+      state.is_saturated = seconds > 1.5 * state.overhead();
+      if (!state.is_saturated && state.pieces > 2) state.unsaturated = n;
+      if (state.is_saturated && n > state.done)
+        state.fixed = std::min(state.fixed, intercept(state.done, state.busy, n, seconds));
+      state.done = state.busy = 0;
+    }
+    state.done += n;
+    state.busy += seconds;
+  }
 
 private:
   struct device_state {
@@ -90,93 +124,50 @@ private:
   std::size_t items_, grain_, next_ = 0;
   bool uneven_;
 
-  [[nodiscard]] totals totals_at(double clock) const;
+  [[nodiscard]] totals totals_at(double clock) const {
+    totals all{.left = static_cast<double>(items_ - next_)};
+    double speeds = 0, priors = 0;
+    for (const device_state& s : states_) {
+      if (!s.is_timed()) continue;
+      speeds += s.speed(0);
+      priors += s.limits.prior;
+    }
+    if (priors > 0) all.scale = speeds / priors;
+    for (const device_state& s : states_) {
+      if (!s.active) continue;
+      all.speed += s.speed(all.scale);
+      all.rate += s.rate;
+      all.left += std::max(s.queued - std::max(clock - s.clock, 0.0) * s.rate, 0.0);
+      all.overhead += s.speed(all.scale) * s.overhead();
+    }
+    all.overhead /= all.speed;
+    return all;
+  }
 
-  [[nodiscard]] double size_for(const device_state& state, const totals& all) const;
+  [[nodiscard]] double size_for(const device_state& state, const totals& all) const {
+    // Either measure overrates a device that has had cheaper items than the others, so take the
+    // lower.
+    const double share =
+        std::min(state.speed(all.scale) / all.speed, state.is_timed() ? state.rate / all.rate : 1);
+    const double whole = static_cast<double>(items_) * share;
+    if (state.pieces == 0) // With a watchdog, nothing may be assumed of what an item costs.
+      return state.limits.longest < no_watchdog
+                 ? 1
+                 : whole * (uneven_ ? tuning::first_uneven_piece : tuning::first_piece);
+    // A slow device starts pieces as often as the rest, though that costs it more: its time is
+    // worth little, and one long piece of costly items would hold up the job.
+    const double level = uneven_
+                             ? std::clamp(tuning::launches_per_piece * all.overhead * state.rate,
+                                          whole * tuning::smallest_uneven_piece,
+                                          whole * tuning::largest_uneven_piece)
+                             : whole * tuning::largest_piece;
+    const double due = all.left * share - state.queued;
+    const double worth_starting = state.rate * std::max(3 * state.overhead(), state.busy / 256);
+    const double size =
+        std::max(std::min(std::max(level, state.unsaturated), due / 2), worth_starting);
+    return std::min(
+        {size, tuning::piece_growth * state.largest, state.rate * state.limits.longest});
+  }
 };
 
 } // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-
-namespace yoke::detail {
-
-YOKE_INLINE piece chunk_scheduler::take(std::size_t device) {
-  device_state& state = states_[device];
-  if (finished() || !state.active) return {};
-  const totals all = totals_at(state.clock);
-  const double wanted = std::min(size_for(state, all), static_cast<double>(items_ - next_));
-  const std::size_t grains = std::max<std::size_t>(static_cast<std::size_t>(wanted) / grain_, 1);
-  const std::size_t size = std::min({grains * grain_, state.limits.limit, items_ - next_});
-
-  const double queued = state.queued + static_cast<double>(size), speed = state.speed(all.scale);
-  if (state.is_timed() && queued * (all.speed - speed) > (all.left - state.queued) * speed) {
-    state.active = state.queued > 0;
-    return {};
-  }
-  state.queued = queued;
-  return {std::exchange(next_, next_ + size), size};
-}
-
-YOKE_INLINE void chunk_scheduler::ended(std::size_t device, std::size_t items, double seconds) {
-  device_state& state = states_[device];
-  const auto n = static_cast<double>(items);
-  seconds = std::max(seconds, 1e-9);
-  state.queued = std::max(state.queued - n, 0.0);
-  state.largest = std::max(state.largest, n);
-  state.rate = n / seconds;
-  state.clock += seconds;
-  if (++state.pieces == 1) return;
-  state.fixed = std::min(state.fixed, seconds);
-  if (!state.is_saturated) {
-    state.is_saturated = seconds > 1.5 * state.overhead();
-    if (!state.is_saturated && state.pieces > 2) state.unsaturated = n;
-    if (state.is_saturated && n > state.done)
-      state.fixed = std::min(state.fixed, intercept(state.done, state.busy, n, seconds));
-    state.done = state.busy = 0;
-  }
-  state.done += n;
-  state.busy += seconds;
-}
-
-YOKE_INLINE chunk_scheduler::totals chunk_scheduler::totals_at(double clock) const {
-  totals all{.left = static_cast<double>(items_ - next_)};
-  double speeds = 0, priors = 0;
-  for (const device_state& s : states_) {
-    if (!s.is_timed()) continue;
-    speeds += s.speed(0);
-    priors += s.limits.prior;
-  }
-  if (priors > 0) all.scale = speeds / priors;
-  for (const device_state& s : states_) {
-    if (!s.active) continue;
-    all.speed += s.speed(all.scale);
-    all.rate += s.rate;
-    all.left += std::max(s.queued - std::max(clock - s.clock, 0.0) * s.rate, 0.0);
-    all.overhead += s.speed(all.scale) * s.overhead();
-  }
-  all.overhead /= all.speed;
-  return all;
-}
-
-YOKE_INLINE double chunk_scheduler::size_for(const device_state& state, const totals& all) const {
-  // Either measure overrates a device that has had cheaper items than the others, so take the
-  // lower.
-  const double share =
-      std::min(state.speed(all.scale) / all.speed, state.is_timed() ? state.rate / all.rate : 1);
-  const double whole = static_cast<double>(items_) * share;
-  if (state.pieces == 0) // With a watchdog, nothing may be assumed of what an item costs.
-    return state.limits.longest < no_watchdog ? 1 : whole / (uneven_ ? 4096 : 512);
-  // A slow device starts pieces as often as the rest, though that costs it more: its time is worth
-  // little, and one long piece of costly items would hold up the job.
-  const double level =
-      uneven_ ? std::clamp(100 * all.overhead * state.rate, whole / 256, whole / 24) : whole / 4;
-  const double due = all.left * share - state.queued;
-  const double worth_starting = state.rate * std::max(3 * state.overhead(), state.busy / 256);
-  const double size =
-      std::max(std::min(std::max(level, state.unsaturated), due / 2), worth_starting);
-  return std::min({size, 8 * state.largest, state.rate * state.limits.longest});
-}
-
-} // namespace yoke::detail
-#endif

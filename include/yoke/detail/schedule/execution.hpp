@@ -1,11 +1,10 @@
 #pragma once
 
 #include <yoke/detail/device/nvtx.hpp>
+#include <yoke/detail/runtime/job.hpp>
 #include <yoke/detail/schedule/chunk_scheduler.hpp>
-#include <yoke/detail/schedule/job.hpp>
-#include <yoke/detail/schedule/timing_collector.hpp>
-#include <yoke/pool/progress.hpp>
-#include <yoke/pool/shard.hpp>
+#include <yoke/detail/schedule/recorder.hpp>
+#include <yoke/detail/schedule/running_body.hpp>
 
 #include <atomic>
 #include <functional>
@@ -13,8 +12,7 @@
 #include <optional>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// The state of one job while its bodies run. Each device's thread calls `run_on`.
 class execution {
@@ -24,12 +22,11 @@ public:
   /// `log` is null for a call that is not timed, and `record` for a job that never is. With no
   /// `scheduler`, each device takes its share of `shares`.
   execution(const job& what, const work_key& key, const partition& shares,
-            std::optional<chunk_scheduler> scheduler, timing_collector& collector, run_log* log,
-            work_record* record, const progress_callback& on_progress,
-            std::pmr::memory_resource& heap)
+            std::optional<chunk_scheduler> scheduler, const ordering& order, recorder& timings,
+            run_log* log, work_record* record, runtime& pool)
       : job_(what), label_(key.label), shares_(shares), scheduler_(std::move(scheduler)),
-        collector_(collector), log_(log), record_(record), on_progress_(on_progress),
-        counts_(shares.counts().size(), &heap) {}
+        order_(order), timings_(timings), log_(log), record_(record),
+        on_progress_(pool.on_progress), counts_(shares.counts().size(), &pool.heap) {}
 
   /// Returns the items that each device took.
   [[nodiscard]] partition used() const {
@@ -51,12 +48,12 @@ public:
       }
       if (job_.finish && counts_[d.index] > 0) {
         reselect(d);
-        job_.finish(d);
+        running_body(d, order_).run({}, job_.finish, !job_.options.is_builtin);
       }
       if (!job_.options.is_builtin) d.api.forget_selection();
-      if (job_.options.waits) d.main.synchronize();
+      if (job_.options.waits) d.main().synchronize();
       d.link.flush();
-      if (log_ != nullptr || job_.options.waits) collector_.read_ended(d);
+      if (log_ != nullptr || job_.options.waits) timings_.read_ended(d);
     } catch (...) {
       d.api.forget_selection();
       stopped_ = true;
@@ -82,7 +79,8 @@ private:
   const std::string& label_;
   const partition& shares_;
   std::optional<chunk_scheduler> scheduler_;
-  timing_collector& collector_;
+  const ordering& order_;
+  recorder& timings_;
   run_log* log_;
   work_record* record_;
   const progress_callback& on_progress_;
@@ -98,23 +96,19 @@ private:
   }
 
   void run_piece(device& d, piece p, std::size_t pass) {
-    const std::size_t allocations = d.mem.allocations();
+    const std::size_t allocations = d.mem.allocations(), joined = d.background.joined();
     timed_span timed{p.size, p.begin};
     if (pass > 0) reselect(d);
-    if (log_ != nullptr) timed.start = d.main.record_timed();
-    {
-      shard s = access::make_shard(
-          d, {job_.first + p.begin, p.size, pass, scheduler_ ? nullptr : &shares_, job_.first},
-          bytes_needed(job_.work, p.begin, p.begin + p.size));
-      job_.body(s);
-      d.api.check_launches(!job_.options.is_builtin);
-      access::join_streams(s);
-    }
+    if (log_ != nullptr) timed.start = d.main().record_timed();
+    running_body(d, order_, bytes_needed(job_.work, p.begin, p.begin + p.size))
+        .run({job_.first + p.begin, p.size, pass, scheduler_ ? nullptr : &shares_, job_.first,
+              job_.key.types},
+             job_.body, !job_.options.is_builtin);
     counts_[d.index] += p.size;
     timed.warm = record_ != nullptr && std::exchange(record_->shares[d.index].has_run, true) &&
-                 d.mem.allocations() == allocations;
+                 d.mem.allocations() == allocations && d.background.joined() == joined;
     if (log_ != nullptr) {
-      timed.stop = d.main.record_timed();
+      timed.stop = d.main().record_timed();
       log_->spans[d.index].push_back(std::move(timed));
     }
     if ((takes_pieces(job_.work) || scheduler_) && !job_.options.reports_progress) advance(p.size);
@@ -137,7 +131,7 @@ private:
       if (log_ == nullptr || pass < 16) continue;
       const std::size_t old = log_->spans[d.index].size() - 17;
       log_->spans[d.index][old].stop.wait();
-      collector_.retire(d, *log_, old);
+      timings_.retire(d, *log_, old);
     }
   }
 
@@ -158,12 +152,11 @@ private:
       }
       const std::size_t oldest = spans.size() - in_flight--, items = spans[oldest].items;
       spans[oldest].stop.wait();
-      const double seconds = collector_.retire(d, *log_, oldest);
+      const double seconds = timings_.retire(d, *log_, oldest);
       const std::lock_guard lock(mutex_);
       scheduler_->ended(d.index, items, seconds);
     }
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,8 +1,9 @@
 #pragma once
 
-#include <yoke/detail/plan/function_ref.hpp>
-#include <yoke/detail/transfer/exchange.hpp>
+#include <yoke/detail/runtime/exchange.hpp>
+#include <yoke/detail/transfer/folder.hpp>
 #include <yoke/detail/transfer/link_table.hpp>
+#include <yoke/detail/util/function_ref.hpp>
 
 #include <algorithm>
 #include <array>
@@ -10,8 +11,7 @@
 #include <span>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Carries out flows so small that the number of CUDA calls matters more than the bytes.
 ///
@@ -19,7 +19,6 @@ inline namespace YOKE_ABI {
 /// main streams. A device alternates between two boxes. Vector clocks tell whether it is ordered
 /// after the readers of the older one already, as it is in a loop of exchanges, so that reuse costs
 /// no call.
-YOKE_ON_DEMAND
 class mailboxes {
 public:
   /// Each set of main streams needs its own boxes, so `lane` is 1 for the background and else 0.
@@ -40,7 +39,7 @@ public:
   /// Whether no device would post more than `most_bytes`, or more than its box holds.
   [[nodiscard]] bool fit(std::span<const flow> flows, double most_bytes) {
     place(flows);
-    return !any_where(states_, [&](const state& s) {
+    return std::ranges::none_of(states_, [&](const state& s) {
       return s.posted_bytes > box_bytes() || static_cast<double>(s.posted_bytes) > most_bytes;
     });
   }
@@ -57,7 +56,7 @@ public:
     if (meanwhile) meanwhile();
     roots_.clear();
     for (const flow& f : flows)
-      if (!targets_combine(f) && !contains(roots_, f.sources[0].device))
+      if (!targets_combine(f) && std::ranges::count(roots_, f.sources[0].device) == 0)
         roots_.push_back(f.sources[0].device);
     devices_.on(roots_, [&](device& d) { combine_at_root(d); });
     devices_.on(devices_.everyone(), [&](device& d) { receive(d); });
@@ -94,7 +93,8 @@ private:
 
   [[nodiscard]] static bool is_read_by_others(const flow& f, std::size_t source) {
     if (!targets_combine(f)) return true; // The root posts the result in the place of its row.
-    return any_where(f.targets, [&](const flow::target& t) { return t.device != source; });
+    return std::ranges::any_of(f.targets,
+                               [&](const flow::target& t) { return t.device != source; });
   }
 
   void place(std::span<const flow> flows) {
@@ -118,14 +118,14 @@ private:
 
   void send(device& d, signal& s) {
     ++states_[d.index].seen[d.index];
-    s.point = d.main.record();
+    s.point = d.main().record();
     s.seen = states_[d.index].seen;
   }
 
   void await(device& d, std::size_t sender, const signal& s) {
     vector_clock& seen = states_[d.index].seen;
     if (seen[sender] >= s.seen[sender]) return;
-    d.main.wait_for(s.point);
+    d.main().wait_for(s.point);
     for (std::size_t i = 0; i < seen.size(); ++i)
       seen[i] = std::max(seen[i], s.seen[i]);
   }
@@ -166,7 +166,7 @@ private:
       const std::size_t row = row_of(f, d.index);
       if (row == f.sources.size() || !is_read_by_others(f, d.index)) continue;
       if (row == 0 && !targets_combine(f)) continue;
-      d.main.copy(place_of(i, d.index), f.sources[row].data, f.count * f.element_bytes);
+      d.main().copy(place_of(i, d.index), f.sources[row].data, f.count * f.element_bytes);
       has_posted = true;
     }
     if (has_posted) send(d, states_[d.index].posted);
@@ -177,7 +177,7 @@ private:
       if (targets_combine(flows_[i]) || flows_[i].sources[0].device != d.index) continue;
       fold_rows rows = rows_for(d, i);
       rows.add_result(place_of(i, d.index));
-      folds_[i](d, d.main, rows);
+      folder{&folds_[i]}(d, d.main(), rows);
     }
     send(d, states_[d.index].combined);
   }
@@ -190,12 +190,12 @@ private:
       std::byte* const target = target_on(f, d.index);
       if (target == nullptr) continue;
       if (f.sources.size() > 1 && targets_combine(f)) {
-        folds_[i](d, d.main, rows_for(d, i));
+        folder{&folds_[i]}(d, d.main(), rows_for(d, i));
       } else if (first.device != d.index) {
         const auto which = f.sources.size() == 1 ? &state::posted : &state::combined;
-        d.main.copy(target, read(d, i, first.device, which), bytes);
+        d.main().copy(target, read(d, i, first.device, which), bytes);
       } else if (f.sources.size() == 1 && target != first.data) {
-        d.main.copy(target, first.data, bytes);
+        d.main().copy(target, first.data, bytes);
       }
     }
   }
@@ -213,5 +213,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,8 +1,6 @@
 // Decides who combines and forwards which part of a flow.
 #pragma once
 
-#include <yoke/detail/plan/compilation.hpp>
-#include <yoke/detail/plan/search.hpp>
 #include <yoke/detail/plan/solver.hpp>
 #include <yoke/transfer/reducer.hpp>
 
@@ -19,16 +17,24 @@ struct port {
 };
 
 /// Makes rates equal if they are within measuring error, so that equal cards own equal parts.
-YOKE_ON_DEMAND
-void level_rates(std::span<port> ports);
+inline void level_rates(std::span<port> ports) {
+  std::vector<port*> order;
+  for (port& p : ports)
+    order.push_back(&p);
+  std::sort(order.begin(), order.end(), [](port* a, port* b) { return a->rate > b->rate; });
+  for (std::size_t i = 1; i < order.size(); ++i)
+    if (order[i]->rate > 0.8 * order[i - 1]->rate) order[i]->rate = order[i - 1]->rate;
+}
 
 /// Returns how many times a flow's bytes cross a device's link in its busier direction, if the
 /// device owns `share` of the flow.
 inline double buffers_carried(const flow& f, std::size_t device, const port& p, double share) {
   const double gives =
-      any_where(f.sources, [&](const flow::source& s) { return s.device == device; }) ? 1 : 0;
+      std::ranges::any_of(f.sources, [&](const flow::source& s) { return s.device == device; }) ? 1
+                                                                                                : 0;
   const double takes =
-      any_where(f.targets, [&](const flow::target& t) { return t.device == device; }) ? 1 : 0;
+      std::ranges::any_of(f.targets, [&](const flow::target& t) { return t.device == device; }) ? 1
+                                                                                                : 0;
   const double others = static_cast<double>(f.targets.size()) - takes;
   return std::max(takes * (1 - share) + (static_cast<double>(f.sources.size()) - gives) * share,
                   gives * (1 - share) + (p.is_staged ? std::min(others, 1.0) : others) * share);
@@ -39,27 +45,7 @@ inline double buffers_carried(const flow& f, std::size_t device, const port& p, 
 ///
 /// An owner receives its part from every other source and sends the result to every other target. A
 /// card on a slow link ends up owning nothing: it sends the buffer once and receives it once.
-YOKE_ON_DEMAND
-std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports);
-
-} // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-
-namespace yoke::detail {
-
-YOKE_INLINE_ON_DEMAND
-void level_rates(std::span<port> ports) {
-  std::vector<port*> order;
-  for (port& p : ports)
-    order.push_back(&p);
-  std::sort(order.begin(), order.end(), [](port* a, port* b) { return a->rate > b->rate; });
-  for (std::size_t i = 1; i < order.size(); ++i)
-    if (order[i]->rate > 0.8 * order[i - 1]->rate) order[i]->rate = order[i - 1]->rate;
-}
-
-YOKE_INLINE_ON_DEMAND
-std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports) {
+inline std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports) {
   struct load {
     // The buffers that a link carries if its device owns none of the elements, and if it owns all.
     double none, all;
@@ -107,4 +93,3 @@ std::vector<std::size_t> ownership(const flow& f, std::span<const port> ports) {
 }
 
 } // namespace yoke::detail
-#endif

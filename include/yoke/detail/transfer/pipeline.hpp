@@ -1,7 +1,8 @@
 #pragma once
 
+#include <yoke/detail/runtime/exchange.hpp>
 #include <yoke/detail/transfer/copy_issuer.hpp>
-#include <yoke/detail/transfer/exchange.hpp>
+#include <yoke/detail/transfer/folder.hpp>
 
 #include <algorithm>
 #include <array>
@@ -10,25 +11,24 @@
 #include <span>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// A flow with what the library needs to carry it out.
 struct route_plan {
   const flow* what;
-  const combine_fn* fold;         ///< It is needed if there are several sources.
+  folder fold;                    ///< It is needed if there are several sources.
   std::vector<std::size_t> owned; ///< The number of elements that each device owns.
 };
 
 /// Carries out flows in rounds. In each round, every owner collects a piece of its part from the
 /// sources and combines it. It also sends out the piece from two rounds before, so that links never
 /// wait for kernels.
-YOKE_ON_DEMAND
 class pipeline {
 public:
-  /// `unit` is the bytes that the slowest link carries in one latency. This allocates staging
-  /// memory, but issues nothing.
-  pipeline(device_set& devices, link_table& links, std::span<const route_plan> plans, double unit)
+  /// `unit` is the bytes that the slowest link carries in one latency. If `rounds` is 0, it follows
+  /// from that. This allocates staging memory, but issues nothing.
+  pipeline(device_set& devices, link_table& links, std::span<const route_plan> plans, double unit,
+           std::size_t rounds)
       : devices_(devices), links_(links) {
     std::vector<std::size_t> staging_users(devices.size());
     std::vector<double> traffic(devices.size());
@@ -49,8 +49,9 @@ public:
     // pair.
     const double latencies = *std::max_element(traffic.begin(), traffic.end()) / unit;
     const auto n = static_cast<double>(devices.size());
-    const auto rounds = static_cast<std::size_t>(
-        std::clamp(std::min(std::sqrt(latencies / n), latencies / (n * n)), 1.0, 1e6));
+    if (rounds == 0)
+      rounds = static_cast<std::size_t>(
+          std::clamp(std::min(std::sqrt(latencies / n), latencies / (n * n)), 1.0, 1e6));
     std::vector<std::size_t> staging_assigned(devices.size());
     for (part& p : parts_) {
       const auto least = static_cast<std::size_t>(unit) / p.f->element_bytes;
@@ -83,7 +84,7 @@ private:
   /// The elements of one flow that one device owns.
   struct part {
     const flow* f;
-    const combine_fn* fold;
+    folder fold;
     std::size_t owner, begin, count, piece = 0;
     std::size_t own_row;
     std::byte* kept = nullptr; // The owner's own target.
@@ -91,8 +92,7 @@ private:
     std::array<event, depth> ready;
     std::array<std::vector<event>, depth> slot_reads;
 
-    part(const flow& of, const combine_fn* how, std::size_t device, std::size_t first,
-         std::size_t n)
+    part(const flow& of, folder how, std::size_t device, std::size_t first, std::size_t n)
         : f(&of), fold(how), owner(device), begin(first), count(n), own_row(row_of(of, device)) {
       for (const flow::target& t : of.targets)
         if (t.device == device && kept == nullptr) kept = t.data;
@@ -147,7 +147,7 @@ private:
                                  ". Use smaller elements or fewer buffers, or raise the budget."}),
                            per_element * places, {owner.mem.staging_bytes()});
     p.piece = std::min(p.piece, room / per_element);
-    p.inbox = owner.mem.staging() + place * room;
+    p.inbox = owner.staging() + place * room;
   }
 
   /// Issues the pending copies. In step k every device sends to the k-th after it, so that no two
@@ -167,7 +167,7 @@ private:
   void collect(part& p, std::size_t round) {
     if (p.size(round) == 0 || p.is_origin()) return;
     if (p.needs_inbox()) { // The slot's last content must have been used.
-      stream& in = devices_[p.owner].in;
+      stream in = devices_[p.owner].in();
       in.wait_for(p.ready[round % depth]);
       in.wait_for(p.slot_reads[round % depth]);
     }
@@ -188,17 +188,17 @@ private:
     event& ready = p.ready[round % depth];
     if (p.is_origin()) {
       if (round == 0 && p.kept != nullptr && p.kept != own)
-        owner.main.copy(p.kept + p.at(0), own + p.at(0), p.count * p.f->element_bytes);
+        owner.main().copy(p.kept + p.at(0), own + p.at(0), p.count * p.f->element_bytes);
     } else if (p.is_copy()) {
-      ready = owner.in.record();
+      ready = owner.in().record();
     } else {
-      owner.main.wait_for(owner.in.record());
+      owner.main().wait_for(owner.in().record());
       owner.api.select();
-      (*p.fold)(owner, owner.main,
-                fold_rows::evenly_spaced(p.rows(round), rows, p.stride(), p.own_row,
-                                         own != nullptr ? own + p.at(round) : nullptr,
-                                         p.result(round), p.size(round)));
-      ready = owner.main.record();
+      p.fold(owner, owner.main(),
+             fold_rows::evenly_spaced(p.rows(round), rows, p.stride(), p.own_row,
+                                      own != nullptr ? own + p.at(round) : nullptr, p.result(round),
+                                      p.size(round)));
+      ready = owner.main().record();
     }
   }
 
@@ -223,5 +223,4 @@ private:
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

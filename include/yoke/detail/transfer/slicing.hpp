@@ -1,13 +1,13 @@
 #pragma once
 
-#include <yoke/detail/transfer/exchange.hpp>
+#include <yoke/detail/runtime/exchange.hpp>
+#include <yoke/plan/partition.hpp>
 
 #include <algorithm>
 #include <cstddef>
 #include <span>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Cuts a flow into rounds, and each round into a slice for every device that combines a part.
 struct slicing {
@@ -45,5 +45,4 @@ struct slicing {
   }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
+} // namespace yoke::detail::inline YOKE_ABI

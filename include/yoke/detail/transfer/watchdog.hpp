@@ -1,7 +1,7 @@
 #pragma once
 
 #include <yoke/detail/device/device_set.hpp>
-#include <yoke/detail/plan/compilation.hpp>
+#include <yoke/detail/tuning.hpp>
 
 #include <algorithm>
 #include <functional>
@@ -11,8 +11,7 @@
 #include <string>
 #include <vector>
 
-namespace yoke::detail {
-inline namespace YOKE_ABI {
+namespace yoke::detail::inline YOKE_ABI {
 
 /// Gives transfers between devices a deadline without waiting for them.
 ///
@@ -40,13 +39,36 @@ public:
   watchdog& operator=(const watchdog&) = delete;
   ~watchdog() { clear(); }
 
-  void add(transfer t);
+  /// Holds back a caller that never waits.
+  void make_room() {
+    if (outstanding() >= tuning::most_outstanding_transfers)
+      poll_until([&] { return look() < tuning::most_outstanding_transfers / 2; });
+  }
 
-  void clear() noexcept;
+  void add(transfer t) {
+    make_room();
+    const std::lock_guard lock(mutex_);
+    transfers_.push_back(std::move(t));
+    if (!devices_.state.watch) devices_.state.watch = [this] { look(); };
+    devices_.state.watching = true;
+  }
+
+  void clear() noexcept {
+    transfers_.clear();
+    devices_.state.watching = false;
+  }
 
   /// Forgets the transfers that have ended, and returns the number of the rest. Throws device_error
   /// if the oldest is overdue.
-  std::size_t look();
+  std::size_t look() {
+    const std::lock_guard lock(mutex_);
+    devices_.state.check();
+    while (!transfers_.empty() && std::ranges::none_of(transfers_.front().ends, is_pending))
+      transfers_.pop_front();
+    devices_.state.watching = !transfers_.empty();
+    if (!transfers_.empty()) check(transfers_.front());
+    return transfers_.size();
+  }
 
 private:
   device_set& devices_;
@@ -55,70 +77,33 @@ private:
 
   static bool is_pending(const event& e) { return !e.reached(); }
 
-  std::size_t outstanding();
+  std::size_t outstanding() {
+    const std::lock_guard lock(mutex_);
+    return transfers_.size();
+  }
 
-  void check(transfer& t);
+  void check(transfer& t) {
+    if (!t.started && std::ranges::none_of(t.starts, is_pending)) t.started = clock::now();
+    if (!t.started || seconds_since(*t.started) < t.allowed) return;
+    const auto has_begun = [](const user_kernel& k) { return k.before.reached(); };
+    const auto has_ended = [](const user_kernel& k) { return k.after.reached(); };
+    if (std::erase_if(t.kernels, has_ended) > 0 || std::ranges::any_of(t.kernels, has_begun)) {
+      t.started = clock::now();
+      return;
+    }
+    const std::size_t late =
+        static_cast<std::size_t>(std::ranges::find_if(t.ends, is_pending) - t.ends.begin());
+    if (late == t.ends.size()) return;
+    const device_info& gpu = devices_[late].info;
+    try {
+      devices_.state.fail({text({"a transfer to or from ", gpu_text(gpu), " did not end within ",
+                                 seconds_text(t.allowed), ". ", t.advice}),
+                           gpu.ordinal, 0});
+    } catch (const device_error&) { // Fail first, so that nobody takes aborted work for a result.
+      t.abort ? t.abort() : devices_.state.set_stuck();
+      throw;
+    }
+  }
 };
 
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-
-#if YOKE_DEFINITIONS
-
-namespace yoke::detail {
-inline namespace YOKE_ABI {
-
-YOKE_INLINE void watchdog::add(transfer t) {
-  // A caller that never waits is held back here, which bounds the events in use.
-  if (outstanding() >= 16) poll_until([&] { return look() < 8; });
-  const std::lock_guard lock(mutex_);
-  transfers_.push_back(std::move(t));
-  if (!devices_.state.watch) devices_.state.watch = [this] { look(); };
-  devices_.state.watching = true;
-}
-
-YOKE_INLINE void watchdog::clear() noexcept {
-  transfers_.clear();
-  devices_.state.watching = false;
-}
-
-YOKE_INLINE std::size_t watchdog::look() {
-  const std::lock_guard lock(mutex_);
-  devices_.state.check();
-  while (!transfers_.empty() && !any_where(transfers_.front().ends, is_pending))
-    transfers_.pop_front();
-  devices_.state.watching = !transfers_.empty();
-  if (!transfers_.empty()) check(transfers_.front());
-  return transfers_.size();
-}
-
-YOKE_INLINE std::size_t watchdog::outstanding() {
-  const std::lock_guard lock(mutex_);
-  return transfers_.size();
-}
-
-YOKE_INLINE void watchdog::check(transfer& t) {
-  if (!t.started && !any_where(t.starts, is_pending)) t.started = clock::now();
-  if (!t.started || seconds_since(*t.started) < t.allowed) return;
-  const auto has_begun = [](const user_kernel& k) { return k.before.reached(); };
-  const auto has_ended = [](const user_kernel& k) { return k.after.reached(); };
-  if (std::erase_if(t.kernels, has_ended) > 0 || any_where(t.kernels, has_begun)) {
-    t.started = clock::now();
-    return;
-  }
-  const std::size_t late = index_where(t.ends, is_pending);
-  if (late == t.ends.size()) return;
-  const device_info& gpu = devices_[late].info;
-  try {
-    devices_.state.fail({text({"a transfer to or from ", gpu_text(gpu), " did not end within ",
-                               seconds_text(t.allowed), ". ", t.advice}),
-                         gpu.ordinal, 0});
-  } catch (const device_error&) { // Fail first, so that nobody takes aborted work for a result.
-    t.abort ? t.abort() : devices_.state.set_stuck();
-    throw;
-  }
-}
-
-} // namespace YOKE_ABI
-} // namespace yoke::detail
-#endif
+} // namespace yoke::detail::inline YOKE_ABI

@@ -1,0 +1,33 @@
+// Starts work on a device of either kind.
+#pragma once
+
+#include <yoke/detail/kernel/callable.hpp>
+#include <yoke/detail/kernel/cccl.hpp>
+#include <yoke/detail/kernel/cpu_for.hpp>
+#include <yoke/detail/kernel/kernel_images.hpp>
+#include <yoke/detail/runtime/body_context.hpp>
+
+#if YOKE_GPU_KERNELS
+#include <cub/device/device_for.cuh>
+#endif
+
+#include <cstddef>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// Calls f(i) for i in [0, n), in the body's stream. F is `__host__ __device__`.
+template <class F>
+void launch([[maybe_unused]] body_context& on, std::size_t n, [[maybe_unused]] F f) {
+  static_assert(!has_gpu || YOKE_GPU_KERNELS || sizeof(F) == 0,
+                "yoke: this call launches kernels, so compile its file with nvcc, as a .cu file");
+  if (n == 0) return;
+#if YOKE_GPU_KERNELS
+  if (on.info.kind == device_kind::gpu)
+    return on.check_launch(cub::DeviceFor::Bulk(n, f, on.stream()));
+#endif
+#if YOKE_HAS_CPU
+  cpu_for(n, f);
+#endif
+}
+
+} // namespace yoke::detail::inline YOKE_ABI

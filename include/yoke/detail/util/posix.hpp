@@ -1,0 +1,57 @@
+// Every POSIX call that yoke makes. Another system gets an answer that is always safe.
+#pragma once
+
+#include <cstddef>
+#include <thread>
+
+#if __has_include(<unistd.h>)
+#include <sched.h>
+#include <unistd.h>
+#define YOKE_HAS_POSIX 1
+#else
+#define YOKE_HAS_POSIX 0
+#endif
+
+namespace yoke::detail {
+
+/// Returns a number that changes in the child of a fork.
+inline long process_id() noexcept {
+#if YOKE_HAS_POSIX
+  return getpid();
+#else
+  return 0;
+#endif
+}
+
+/// Returns the number of cores that the calling thread, and any that it starts, may run on.
+inline int allowed_cores() noexcept {
+#if YOKE_HAS_POSIX && defined(CPU_COUNT)
+  if (cpu_set_t mask; sched_getaffinity(0, sizeof mask, &mask) == 0) return CPU_COUNT(&mask);
+#endif
+  return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+/// Returns the core that the calling thread is on, or -1.
+inline int current_core() noexcept {
+#if YOKE_HAS_POSIX && defined(CPU_COUNT)
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+/// Moves the calling thread to a core that it may run on and that is not taken, if there is one.
+/// The thread is not bound to it.
+template <class IsTaken>
+void move_to_free_core([[maybe_unused]] IsTaken is_taken) noexcept {
+#if YOKE_HAS_POSIX && defined(CPU_COUNT)
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t free = allowed;
+  for (std::size_t core = 0; core < CPU_SETSIZE; ++core)
+    if (CPU_ISSET(core, &free) && is_taken(static_cast<int>(core))) CPU_CLR(core, &free);
+  if (sched_setaffinity(0, sizeof free, &free) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
+} // namespace yoke::detail

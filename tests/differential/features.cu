@@ -1,0 +1,235 @@
+// Random programs that mix the features which faults hide between: background work that is joined
+// late or never, uploads, views and halos that are kept across moves, rows, stale copies,
+// cancellation and refused allocations. The host keeps what each container should hold.
+#include "../support/pools.hpp"
+
+#include <optional>
+
+namespace test::differential::features {
+
+namespace views = yoke::views;
+using ints = std::vector<int>;
+
+struct add {
+  __host__ __device__ int operator()(int a, int b) const { return a + b; }
+};
+
+struct stir {
+  __host__ __device__ int operator()(int v) const { return (v * 7 + 3) % 101; }
+};
+
+struct write_stirred {
+  const int* from;
+  int* to;
+  __host__ __device__ void operator()(std::size_t i) const { to[i] = stir{}(from[i]); }
+};
+
+struct write_term {
+  int* to;
+  int items;
+  __host__ __device__ void operator()(std::size_t i) const {
+    to[i] = items * static_cast<int>(i % 5);
+  }
+};
+
+struct write_sides {
+  yoke::haloed<int> from;
+  int* to;
+  __host__ __device__ void operator()(std::size_t at) const {
+    const auto i = static_cast<std::ptrdiff_t>(at);
+    to[i] = (from[i - 2] + from[i + 1]) % 101;
+  }
+};
+
+class program {
+public:
+  static constexpr std::size_t operations = 12;
+
+  program(yoke::pool_base& pool, dice& random)
+      : pool_(pool), random_(random), offsets_(any_offsets()), x_(pool, n), y_(pool, n),
+        m_(pool, rows, n / rows), a_(pool, ints(n), offsets_), g_(pool, longest_bucket + n) {}
+
+  /// Returns false if the operation did not fit, which must leave everything as it was.
+  bool step(std::size_t operation) {
+    CAPTURE(operation);
+    bool fits = true;
+    try {
+      const auto ballast = random_.below(6) == 0 ? std::optional(fill_a_device()) : std::nullopt;
+      if (random_.below(2) == 0) {
+        tickets_.push_back(pool_.in_background([&] { change(operation); }));
+      } else {
+        change(operation);
+      }
+    } catch (const yoke::capacity_error&) {
+      fits = false;
+    }
+    if (!tickets_.empty() && random_.below(4) == 0)
+      pool_.join(tickets_[random_.below(tickets_.size())]);
+    if (!fits || random_.below(3) == 0) check(random_.below(5));
+    return fits;
+  }
+
+  void check(std::size_t which) {
+    CAPTURE(which);
+    if (which == 0) REQUIRE(x_.to_host() == xs_);
+    if (which == 1) REQUIRE(y_.to_host() == ys_);
+    if (which == 2) REQUIRE(m_.to_host() == ms_);
+    if (which == 3) REQUIRE(a_.to_host() == as_);
+    if (which == 4) REQUIRE(g_.to_host(random_.below(pool_.size())) == gs_);
+  }
+
+private:
+  static constexpr std::size_t n = 12'000, rows = 60, longest_bucket = 40'000;
+
+  yoke::pool_base& pool_;
+  dice& random_;
+  counts offsets_;
+  yoke::sharded_vector<int> x_, y_;
+  yoke::sharded_matrix<int> m_;
+  yoke::ragged_vector<int> a_;
+  yoke::replicated<int> g_;
+  ints xs_ = ints(n), ys_ = xs_, ms_ = xs_, as_ = xs_, gs_ = ints(g_.size());
+  // These are made once, and so must follow every move.
+  yoke::sharded_view<int> flat_ = m_.elements(), values_ = a_.elements();
+  yoke::replicated_view<int> tail_ = views::slice(g_, longest_bucket, n);
+  yoke::halos<int> around_{pool_, x_, 2, yoke::edges::periodic};
+  std::vector<yoke::ticket> tickets_;
+
+  yoke::partition any_partition(std::size_t total, std::size_t parts) {
+    counts cut(parts);
+    for (std::size_t left = total, part = 0; left > 0; left -= part)
+      cut[random_.below(parts)] += part = 1 + random_.below(left);
+    return yoke::partition(cut);
+  }
+  yoke::partition any_partition(std::size_t total) { return any_partition(total, pool_.size()); }
+
+  counts any_offsets() {
+    const yoke::partition lengths = any_partition(n, rows);
+    counts offsets;
+    for (std::size_t row = 0; row <= rows; ++row)
+      offsets.push_back(lengths.offset(row));
+    return offsets;
+  }
+
+  yoke::sharded_vector<char> fill_a_device() {
+    counts bytes(pool_.size());
+    const std::size_t d = random_.below(bytes.size());
+    bytes[d] = pool_.devices()[d].available_memory;
+    return {pool_, yoke::partition(bytes), yoke::no_init};
+  }
+
+  void change(std::size_t operation) {
+    switch (operation) {
+    case 0: return yoke::redistribute(pool_, random_.below(2) == 0 ? x_ : y_, any_partition(n));
+    case 1: return move_rows();
+    case 2: return upload();
+    case 3: return use_halos();
+    case 4: return write_rows();
+    case 5: return reduce_rows();
+    case 6: return sum_bucket(std::plus{});
+    case 7: return sum_bucket(add{});
+    case 8: return cancel();
+    case 9:
+      yoke::all_gather(pool_, y_, tail_);
+      std::ranges::copy(ys_, gs_.begin() + longest_bucket);
+      return;
+    case 10: return read_rows();
+    default: std::swap(x_, y_); xs_.swap(ys_);
+    }
+  }
+
+  void move_rows() {
+    if (random_.below(4) == 0) yoke::rebalance(pool_, m_);
+    yoke::redistribute(pool_, m_, any_partition(rows));
+    yoke::redistribute(pool_, a_, any_partition(rows));
+  }
+
+  /// The result goes to a new vector, since a body that runs out of memory leaves it partly
+  /// written.
+  template <class Body>
+  void replace_y(Body body) {
+    yoke::sharded_vector<int> next(pool_, x_.partition(), yoke::no_init);
+    pool_.run(x_.partition(), [&](yoke::shard& s) { body(s, next.on(s).data()); });
+    y_ = std::move(next);
+  }
+
+  void upload() {
+    const ints fresh = random_.values(n, 0, 100);
+    replace_y([&](yoke::shard& s, int* to) {
+      s.for_each(s.size(), write_stirred{s.upload(fresh).data() + s.begin(), to});
+    });
+    std::ranges::transform(fresh, ys_.begin(), stir{});
+  }
+
+  void use_halos() {
+    replace_y(
+        [&](yoke::shard& s, int* to) { s.for_each(s.size(), write_sides{around_.on(s), to}); });
+    for (std::size_t i = 0; i < n; ++i)
+      ys_[i] = (xs_[(i + n - 2) % n] + xs_[(i + 1) % n]) % 101;
+  }
+
+  void write_rows() {
+    const bool is_matrix = random_.below(2) == 0;
+    yoke::transform(pool_, y_, is_matrix ? flat_ : values_, stir{});
+    std::ranges::transform(ys_, (is_matrix ? ms_ : as_).begin(), stir{});
+  }
+
+  void read_rows() {
+    const bool is_matrix = random_.below(2) == 0;
+    yoke::copy(pool_, is_matrix ? flat_ : values_, x_);
+    xs_ = is_matrix ? ms_ : as_;
+  }
+
+  void reduce_rows() {
+    const std::size_t first = random_.below(n - rows);
+    yoke::reduce_rows(pool_, a_, views::slice(x_, first, rows));
+    for (std::size_t row = 0; row < rows; ++row)
+      xs_[first + row] =
+          std::accumulate(as_.data() + offsets_[row], as_.data() + offsets_[row + 1], 0);
+  }
+
+  /// The lengths range widely, so that the reductions take every way.
+  template <class Op>
+  void sum_bucket(Op op) {
+    const std::size_t count = longest_bucket >> random_.below(4) * 3,
+                      first = random_.below(g_.size() - count);
+    const auto bucket = views::slice(g_, first, count);
+    const std::size_t items = 1 + random_.below(2 * pool_.size());
+    pool_.run(any_partition(items), [&](yoke::shard& s) {
+      s.for_each(count, write_term{bucket.on(s).data(), static_cast<int>(s.size())});
+    });
+    yoke::all_reduce(pool_, bucket, op);
+    for (std::size_t i = 0; i < count; ++i)
+      gs_[first + i] = static_cast<int>(items * (i % 5));
+  }
+
+  void cancel() {
+    yoke::sharded_vector<int> abandoned(pool_, any_partition(n), yoke::no_init);
+    pool_.on_progress([](const yoke::progress&) { return false; });
+    const std::string message =
+        message_of<yoke::error>([&] { yoke::transform(pool_, ys_, abandoned, stir{}); });
+    pool_.on_progress({});
+    CHECK_HAS(message, "cancelled");
+  }
+};
+
+TEST_CASE("random programs that mix features") {
+  dice random(20);
+  std::vector<int> completed(program::operations);
+  int refused = 0;
+  for (const std::size_t devices : counts{2, 3, 5}) {
+    CAPTURE(devices);
+    yoke::device_pool pool(options(devices, 4 * mib));
+    program steps(pool, random);
+    for (int step = 0; step < (yoke::detail::has_gpu ? 120 : 400); ++step) {
+      const std::size_t operation = random.below(completed.size());
+      ++(steps.step(operation) ? completed[operation] : refused);
+    }
+    for (std::size_t which = 0; which < 5; ++which)
+      steps.check(which);
+  }
+  CHECK(std::ranges::min(completed) > 0);
+  CHECK(refused > 0);
+}
+
+} // namespace test::differential::features

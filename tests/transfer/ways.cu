@@ -1,0 +1,59 @@
+// Each way of a reduction, forced, so that no change to the choice among them leaves one untested.
+// .ci/sanitize also runs these under ThreadSanitizer.
+#include "../support/pools.hpp"
+#include "../support/rig.hpp"
+
+#include <atomic>
+#include <thread>
+
+namespace test::ways {
+
+using way = yoke::detail::reduction_way;
+
+using yoke::detail::way_names;
+
+TEST_CASE("each way gives the sum, in the background too") {
+  if (!on_rig("4xt4")) return;
+  dice random(21);
+  for (std::size_t forced = 0; forced < way_names.size(); ++forced) {
+    CAPTURE(forced);
+    yoke::device_pool pool(options(4));
+    yoke::detail::runtime_of(pool).prefer(static_cast<way>(forced));
+    for (const std::size_t n : counts{3, 1000, 9001, 70'000}) {
+      CAPTURE(n);
+      std::vector<std::vector<int>> copies;
+      for (std::size_t d = 0; d < pool.size(); ++d)
+        copies.push_back(random.values(n));
+      yoke::replicated<int> g(pool, n), other(pool, n);
+      assign_copies(pool, g, copies);
+      const yoke::ticket open = pool.in_background([&] { yoke::all_reduce(pool, g, std::plus{}); });
+      assign_copies(pool, other, copies);
+      yoke::all_reduce(pool, other, std::plus{}, yoke::partition({1, 0, 1, 1}));
+      CHECK(g.to_host(random.below(4)) == combined(copies, std::plus{}));
+      CHECK(other.to_host(1) == combined(copies, std::plus{}, {1, 0, 1, 1}));
+      assign_copies(pool, other, copies);
+      CHECK(yoke::reduce_to_host(pool, other, std::plus{}) == combined(copies, std::plus{}));
+      yoke::all_reduce(pool, other, std::plus{});
+      if (n == 9001) CHECK(pool.report().reductions.at(0).way == way_names[forced]);
+    }
+  }
+}
+
+// The rig's lock lies between the two writes, and must not pass for an order between them.
+TEST_CASE("a race on purpose" * doctest::skip()) {
+  yoke::device_pool pool(options(2));
+  yoke::replicated<int> g(pool, 1);
+  static int unguarded = 0;
+  std::atomic<std::size_t> turn{0};
+  pool.each_device([&](yoke::shard& s) {
+    while (turn.load(std::memory_order_relaxed) != s.device())
+      std::this_thread::yield();
+    static_cast<void>(cudaStreamQuery(s.stream()));
+    ++unguarded;
+    static_cast<void>(cudaStreamQuery(s.stream()));
+    turn.fetch_add(1, std::memory_order_relaxed);
+  });
+  CHECK(unguarded == 2);
+}
+
+} // namespace test::ways
