@@ -1,4 +1,4 @@
-// The made-up data of the kmeans and cg examples. It is the same in every run.
+// The made-up data of the kmeans, cg and join examples. It is the same in every run.
 #pragma once
 
 #include <cstddef>
@@ -13,6 +13,15 @@ inline std::vector<float> make_points(std::size_t points, std::size_t dims, std:
   for (std::size_t i = 0; i < all.size(); ++i)
     all[i] = static_cast<float>((i / dims % clusters) * (i % dims + 1) % 13) + noise(random);
   return all;
+}
+
+/// A table's column of numbers below `bound`.
+inline std::vector<int> make_column(std::size_t rows, unsigned bound, unsigned seed) {
+  std::mt19937 random(seed);
+  std::vector<int> column(rows);
+  for (int& value : column)
+    value = static_cast<int>(random() % bound);
+  return column;
 }
 
 struct entry {

@@ -21,7 +21,8 @@ set(ordered algorithm/scan.cu algorithm/sort.cu algorithm/large_shards.cu)
 set(ranges range/views.cu range/chunk_loop.cu algorithm/by_key.cu tasks/harder.cu)
 set(rows container/rows.cu container/rebalance.cu algorithm/stencil.cu pool/workloads.cu)
 set(ordering pool/background.cu pool/order.cu container/following.cu transfer/stale_copies.cu)
-set(portable ${basics} ${ordered} ${ranges} ${rows} ${ordering} algorithm/numbers.cu
+set(moving algorithm/moving.cu container/resize.cu tasks/across.cu)
+set(portable ${basics} ${ordered} ${ranges} ${rows} ${ordering} ${moving} algorithm/numbers.cu
   transfer/collectives.cu)
 set(differential differential/numbers.cu differential/records.cu differential/features.cu)
 # Tests that bring their own rigs.
@@ -57,11 +58,12 @@ if(cuda IN_LIST YOKE_BACKENDS)
   set(on_rig "LD_PRELOAD=$<TARGET_FILE:vrig>")
   target_compile_definitions(test_support INTERFACE YOKE_TEST_VRIG="$<TARGET_FILE:vrig>")
   yoke_unit(cuda_units basics cuda ${basics} ${ordering} pool/calls.cu ${rows})
-  yoke_unit(cuda_units ranges cuda ${ranges} range/cost.cu device/faults.cu ${guest})
+  yoke_unit(cuda_units ranges cuda ${ranges} ${moving} transfer/traffic.cu range/cost.cu device/faults.cu ${guest})
   yoke_unit(cuda_units transfers cuda ${ordered} algorithm/numbers.cu transfer/collectives.cu ${machines})
   yoke_program(tests cuda UNITS ${cuda_units} LIBRARIES test_main $<TARGET_NAME_IF_EXISTS:yoke::nccl>)
   target_compile_definitions(tests_cuda PRIVATE $<$<TARGET_EXISTS:yoke::nccl>:YOKE_TEST_NCCL>)
-  add_source_tests(rig tests_cuda SOURCES ${machines} ${guest} device/faults.cu range/cost.cu pool/calls.cu)
+  add_source_tests(rig tests_cuda SOURCES ${machines} ${guest} device/faults.cu range/cost.cu pool/calls.cu
+    transfer/traffic.cu)
   set_tests_properties(rig.adaptation rig.links PROPERTIES RUN_SERIAL ON) # They pace the rig.
   add_source_tests(rig.peers tests_cuda SOURCES ${portable}
     ENVIRONMENT ${on_rig} "VRIG=rtx4090 rtx3080 rtx3060 2xt4")

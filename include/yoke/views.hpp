@@ -1,6 +1,7 @@
 // Views: ranges that are made of other ranges, own no elements and copy nothing.
 #pragma once
 
+#include <yoke/views/neighbourhoods.hpp>
 #include <yoke/views/repeat.hpp>
 #include <yoke/views/slice.hpp>
 #include <yoke/views/transform.hpp>

@@ -105,4 +105,80 @@ TEST_CASE("a vector's stencil takes further inputs, and shapes must agree") {
               yoke::stencil(pool, m, m, 2, yoke::edges::clamped, with_side{}, m));
 }
 
+struct skewed_sum {
+  __host__ __device__ int operator()(const yoke::neighbours_3d<int>& v) const {
+    return v(-2, 1, 0) + 3 * v(1, -1, 1) + 7 * v(0, 0, -1) + static_cast<int>(v.index<1>());
+  }
+};
+
+TEST_CASE("each axis of a grid has its own edges, wherever the shards are cut") {
+  dice random(23);
+  yoke::device_pool pool(options(3));
+  constexpr int depth = 7, height = 4, width = 5;
+  const std::vector<int> cells = random.values(depth * height * width);
+  const std::vector<counts> cuts{{140, 0, 0}, {60, 20, 60}, {3, 0, 137}, {61, 1, 78}};
+  for (unsigned periodic = 0; periodic < 8; ++periodic) {
+    const auto ends = [&](unsigned axis) {
+      return (periodic >> axis & 1) != 0 ? yoke::edges::periodic : yoke::edges::clamped;
+    };
+    const auto along = [&](unsigned axis, int at, int length) {
+      return ends(axis) == yoke::edges::periodic ? (at + length) % length
+                                                 : std::clamp(at, 0, length - 1);
+    };
+    std::vector<int> expected;
+    for (int i = 0; i < depth * height * width; ++i) {
+      const auto at = [&](int z, int y, int x) {
+        const int plane = along(0, i / width / height + z, depth),
+                  row = along(1, i / width % height + y, height);
+        const int position = (plane * height + row) * width + along(2, i % width + x, width);
+        return cells[static_cast<std::size_t>(position)];
+      };
+      expected.push_back(at(-2, 1, 0) + 3 * at(1, -1, 1) + 7 * at(0, 0, -1) + i / width % height);
+    }
+    for (const counts& cut : cuts) {
+      const yoke::sharded_vector x(pool, cells, yoke::partition(cut));
+      const auto around =
+          yoke::views::neighbourhoods(x, yoke::axis{depth, ends(0), 2}, yoke::axis{height, ends(1)},
+                                      yoke::axis{width, ends(2)});
+      yoke::sharded_vector<int> y(pool, yoke::partition(random.below(2) == 0 ? cut : cuts[3]));
+      yoke::transform(pool, around, y, skewed_sum{});
+      CHECK(y.to_host() == expected);
+      yoke::transform(pool, yoke::views::slice(around, 50, 30), yoke::views::slice(y, 0, 30),
+                      skewed_sum{});
+      CHECK(std::ranges::equal(yoke::views::slice(y, 0, 30).to_host(),
+                               std::span(expected).subspan(50, 30)));
+    }
+  }
+}
+
+struct relax {
+  __host__ __device__ int operator()(yoke::neighbours_2d<int> u, int& next) const {
+    next += u(-1, 0) + u(0, 1);
+    return next - u(0, 0);
+  }
+};
+
+TEST_CASE("one pass takes a step and measures it") {
+  namespace views = yoke::views;
+  yoke::device_pool pool(options(2));
+  yoke::sharded_matrix u(pool, std::vector{1, 2, 3, 4, 5, 6}, 2, yoke::partition({2, 1}));
+  yoke::sharded_matrix<int> next(pool, u.partition(), 2);
+  const auto around = views::neighbourhoods(u, 1, yoke::edges::periodic);
+  const auto step = views::zip(around, next.elements());
+  CHECK(yoke::for_each_reduce(pool, step, relax{}, 100) == 121);
+  CHECK(next.to_host() == std::vector{7, 7, 5, 5, 9, 9});
+
+  u = yoke::sharded_matrix(pool, std::vector{1, 2, 3, 4, 5, 6}, 3); // The view follows its shape.
+  yoke::replicated<int> change(pool, 1);
+  yoke::for_each_reduce(pool, step, relax{}, change);
+  CHECK(change.to_host() == std::vector{63});
+  CHECK(next.to_host() == std::vector{13, 15, 12, 11, 17, 16});
+
+  CHECK_ERROR(invalid_argument, "in place",
+              yoke::for_each_reduce(pool, views::zip(around, u.elements()), relax{}, 0));
+  const auto misshapen = views::neighbourhoods(u, yoke::axis{2}, yoke::axis{2});
+  CHECK_ERROR(invalid_argument, "have 4 elements, but its vector has 6",
+              yoke::for_each_reduce(pool, views::zip(misshapen, next.elements()), relax{}, 0));
+}
+
 } // namespace test::stencils

@@ -167,6 +167,7 @@ test_own_kernels() {
   test_file "histogram of bytes" tests_cuda algorithm/large_shards.cu '--test-case=*binned exactly*'
   test_file "histogram in many bins" tests_cuda algorithm/numbers.cu '--test-case=a sample on an edge*'
   test_file "reduce_rows" tests_cuda container/rows.cu '--test-case=*rows are reduced*'
+  test_file "rank_by_bin" tests_cuda algorithm/moving.cu '--test-case=migrate sorts*'
   test_file "fold" tests_cuda transfer/collectives.cu '--test-case=collectives match*,16-bit*'
 }
 

@@ -1,6 +1,7 @@
 // Random programs that mix the features which faults hide between: background work that is joined
 // late or never, uploads, views and halos that are kept across moves, rows, stale copies,
-// cancellation and refused allocations. The host keeps what each container should hold.
+// cancellation, refused allocations and data that moves. The host keeps what each container should
+// hold.
 #include "../support/pools.hpp"
 
 #include <optional>
@@ -41,9 +42,36 @@ struct write_sides {
   }
 };
 
+struct value {
+  template <class... Rest>
+  __host__ __device__ int operator()(int v, const Rest&... /*rest*/) const {
+    return v;
+  }
+};
+
+struct both_sides {
+  __host__ __device__ int operator()(yoke::neighbours<int> v, int& out) const {
+    return out = (v[-2] + v[1]) % 101;
+  }
+};
+
+struct cell_of {
+  __host__ __device__ int operator()(int v) const { return (v % 101 + 101) % 101; }
+};
+
+struct add_small {
+  __host__ __device__ int operator()(int a, int b) const {
+    return (cell_of{}(a) + cell_of{}(b)) % 101;
+  }
+};
+
+struct parity {
+  __host__ __device__ int operator()(int v) const { return v & 1; }
+};
+
 class program {
 public:
-  static constexpr std::size_t operations = 12;
+  static constexpr std::size_t operations = 19;
 
   program(yoke::pool_base& pool, dice& random)
       : pool_(pool), random_(random), offsets_(any_offsets()), x_(pool, n), y_(pool, n),
@@ -93,6 +121,8 @@ private:
   yoke::sharded_view<int> flat_ = m_.elements(), values_ = a_.elements();
   yoke::replicated_view<int> tail_ = views::slice(g_, longest_bucket, n);
   yoke::halos<int> around_{pool_, x_, 2, yoke::edges::periodic};
+  decltype(views::neighbourhoods(x_, 2, yoke::edges::periodic)) neighbours_ =
+      views::neighbourhoods(x_, 2, yoke::edges::periodic);
   std::vector<yoke::ticket> tickets_;
 
   yoke::partition any_partition(std::size_t total, std::size_t parts) {
@@ -134,6 +164,16 @@ private:
       std::ranges::copy(ys_, gs_.begin() + longest_bucket);
       return;
     case 10: return read_rows();
+    case 11: return gather_or_scatter();
+    case 12: return migrate();
+    case 13: return expand();
+    case 14: return transpose();
+    case 15: return search_and_merge();
+    case 16:
+      REQUIRE(yoke::top_k(pool_, y_, 3).positions[0] ==
+              static_cast<std::size_t>(std::ranges::max_element(ys_) - ys_.begin()));
+      return;
+    case 17: return step_and_measure();
     default: std::swap(x_, y_); xs_.swap(ys_);
     }
   }
@@ -201,6 +241,65 @@ private:
     yoke::all_reduce(pool_, bucket, op);
     for (std::size_t i = 0; i < count; ++i)
       gs_[first + i] = static_cast<int>(items * (i % 5));
+  }
+
+  void gather_or_scatter() {
+    const ints positions = random_.values(n, 0, static_cast<int>(random_.below(n)));
+    const yoke::index_map map(pool_, positions, x_.partition(), any_partition(n));
+    const bool gathers = random_.below(2) == 0;
+    gathers ? yoke::gather(pool_, map, x_, y_) : yoke::scatter(pool_, y_, map, x_, add_small{});
+    for (std::size_t i = 0; i < n; ++i) {
+      int& named = xs_[static_cast<std::size_t>(positions[i])];
+      gathers ? ys_[i] = named : named = add_small{}(named, ys_[i]);
+    }
+  }
+
+  void migrate() {
+    const yoke::partition cells = any_partition(101);
+    yoke::migrate(pool_, x_, cells, cell_of{});
+    std::ranges::stable_sort(xs_, {}, [&](int v) {
+      std::size_t owner = 0;
+      while (cells.offset(owner + 1) <= static_cast<std::size_t>(cell_of{}(v)))
+        ++owner;
+      return owner;
+    });
+  }
+
+  void expand() {
+    yoke::sharded_vector odd = yoke::expand(pool_, x_, parity{}, value{});
+    odd.resize(n, 5);
+    y_ = std::move(odd);
+    std::fill(std::ranges::copy_if(xs_, ys_.begin(), parity{}).out, ys_.end(), 5);
+  }
+
+  void transpose() {
+    yoke::sharded_matrix<int> turned(pool_, any_partition(n / rows), rows, yoke::no_init);
+    yoke::transpose(pool_, m_, turned);
+    yoke::copy(pool_, turned, y_);
+    for (std::size_t i = 0; i < n; ++i)
+      ys_[i] = ms_[i % rows * (n / rows) + i / rows];
+  }
+
+  void search_and_merge() {
+    ints sorted = xs_;
+    const std::size_t cut = random_.below(n);
+    const auto middle = sorted.begin() + static_cast<std::ptrdiff_t>(cut);
+    std::sort(sorted.begin(), middle);
+    std::sort(middle, sorted.end());
+    const yoke::sharded_vector runs(pool_, sorted, any_partition(n));
+    yoke::merge(pool_, views::slice(runs, 0, cut), views::slice(runs, cut, n - cut), y_);
+    std::merge(sorted.begin(), middle, middle, sorted.end(), ys_.begin());
+    REQUIRE(yoke::lower_bound(pool_, y_, xs_[cut]) ==
+            static_cast<std::size_t>(std::ranges::lower_bound(ys_, xs_[cut]) - ys_.begin()));
+  }
+
+  void step_and_measure() {
+    yoke::sharded_vector<int> next(pool_, any_partition(n), yoke::no_init);
+    const int sum = yoke::for_each_reduce(pool_, views::zip(neighbours_, next), both_sides{}, 0);
+    y_ = std::move(next);
+    for (std::size_t i = 0; i < n; ++i)
+      ys_[i] = (xs_[(i + n - 2) % n] + xs_[(i + 1) % n]) % 101;
+    REQUIRE(sum == sum_of(ys_));
   }
 
   void cancel() {

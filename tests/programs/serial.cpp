@@ -1,12 +1,14 @@
-// Usage: serial kmeans | heat | cg | knn K QUERIES
+// Usage: serial kmeans | heat | cg | particles | join | knn K QUERIES
 // Prints the line of an example's output that holds its result, computed by plain loops.
 #include "../../examples/inputs.hpp"
 #include "../../examples/train/dataset.hpp"
 
 #include <cmath>
+#include <functional>
 #include <iostream>
 #include <map>
 #include <numeric>
+#include <utility>
 
 void kmeans() {
   constexpr std::size_t points = 20'000, dims = 8, clusters = 12;
@@ -67,6 +69,43 @@ void cg() {
             << std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
 }
 
+/// Follows one particle and its descendants at a time, with positions in quarters of a cell.
+void particles() {
+  int count = 0, cell_sum = 0;
+  const std::function<void(int, int, std::uint32_t, int)> follow =
+      [&](int x, int speed, std::uint32_t fate, int steps) {
+        if (steps == 0) {
+          ++count;
+          cell_sum += x / 4;
+          return;
+        }
+        if (fate >> 26 != 0)
+          follow((x + speed) % 1024, speed, fate * 1664525U + 1013904223U, steps - 1);
+        if (fate >> 26 == 1) follow((x + speed) % 1024, speed, fate * 1664525U + 12345U, steps - 1);
+      };
+  for (int i = 0; i < 10'000; ++i)
+    follow(i % 256 * 4, i % 7, static_cast<std::uint32_t>(i) * 2654435761U, 20);
+  std::cout << "particles: " << count << ", sum of cells " << cell_sum;
+}
+
+void join() {
+  const std::vector<int> sold = make_column(6000, 500, 1), amounts = make_column(6000, 100, 2),
+                         labelled = make_column(1500, 500, 3), tags = make_column(1500, 40, 4);
+  std::vector<int> totals(40);
+  int rows = 0;
+  for (std::size_t sale = 0; sale < sold.size(); ++sale)
+    for (std::size_t label = 0; label < labelled.size(); ++label) {
+      if (sold[sale] != labelled[label]) continue;
+      totals[static_cast<std::size_t>(tags[label])] += amounts[sale];
+      ++rows;
+    }
+  std::cout << rows << " rows; best tags:";
+  for (int place = 0; place < 3; ++place) {
+    const auto best = std::ranges::max_element(totals);
+    std::cout << ' ' << best - totals.begin() << " (" << std::exchange(*best, 0) << ')';
+  }
+}
+
 void knn(std::size_t k, std::size_t queries) {
   const dataset known = generate_dataset(2000, 1), test = generate_dataset(1000, 2);
   int right = 0;
@@ -94,6 +133,8 @@ int main(int argc, char** argv) {
   if (words.at(1) == "kmeans") kmeans();
   if (words.at(1) == "heat") heat();
   if (words.at(1) == "cg") cg();
+  if (words.at(1) == "particles") particles();
+  if (words.at(1) == "join") join();
   if (words.at(1) == "knn") knn(std::stoul(words.at(2)), std::stoul(words.at(3)));
   std::cout << '\n';
 }

@@ -57,5 +57,12 @@ int main() {
   yoke::sort(pool, halves);
   check("bfloat16", static_cast<float>(halves.to_host().at(0)) == -1);
   check("reproducible_sum", yoke::reproducible_sum(pool, std::vector<float>(3, 1)) == 3);
+  yoke::sequence(pool, x);
+  const auto copy_of = [] __device__(int v, std::size_t k) { return v + static_cast<int>(k); };
+  yoke::sharded_vector odd = yoke::expand(pool, x, is_odd, copy_of);
+  yoke::migrate(pool, odd, x.partition(), [] __device__(int v) { return n - v; });
+  check("top_k", yoke::top_k(pool, odd, 2).values == std::vector{n - 1, n - 3});
+  yoke::scatter(pool, odd, yoke::index_map(pool, odd, x.partition()), x, std::plus{});
+  check("scatter", x.to_host().back() == 2 * (n - 1));
   return failures;
 }

@@ -3,16 +3,9 @@
 #include <yoke/container/sharded_matrix.hpp>
 #include <yoke/detail/algorithm/live_halos.hpp>
 #include <yoke/detail/range/resident.hpp>
+#include <yoke/range/neighbourhood.hpp>
 
-#include <cstdint>
 #include <memory>
-
-namespace yoke {
-
-/// What lies beyond the ends of a vector: its nearest element, or its other end.
-enum class edges : std::uint8_t { clamped, periodic };
-
-} // namespace yoke
 
 namespace yoke::inline YOKE_ABI {
 

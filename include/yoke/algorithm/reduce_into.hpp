@@ -51,6 +51,40 @@ void share_sums(pool_base& pool, std::span<A* const> sums, const shards& out, Op
   }
 }
 
+/// Reduces `values(chunk)` into each copy of `result`.
+template <class G, class T, class Op, class Values>
+void reduce_to_copies(pool_base& pool, const char* call, chunk_loop& loop, G& result, T init, Op op,
+                      Values values) {
+  using A = accumulator_t<T, Op>;
+  const shards& out = collective_call(pool).writable(call, result);
+  if (result.size() != 1)
+    throw invalid_argument(
+        text({call, " was given a result of ", result.size(), " elements. It must have one."}));
+  out.use(true);
+  if (loop.size() == 0) {
+    out.note_overwritten(copy_state::content::combined);
+    const auto write_init = [&](shard& s) {
+      repeat_on_device(s, out.at(s.device()), std::as_bytes(std::span(&init, 1)), 1);
+    };
+    return runtime_of(pool).on_devices("reduce_into", out.partition, write_init, false);
+  }
+
+  const auto combine = accumulating<T>(op);
+  std::pmr::vector<A*> sums(pool.size(), &runtime_of(pool).heap);
+  loop.run([&](chunk& c) {
+    const bool is_final = std::is_same_v<A, T> && sums.size() == 1 && c.size() == loop.size();
+    A* const own = sums[c.device()] = is_final ? reinterpret_cast<A*>(out.at(0)) : c.carry<A>(2);
+    const seed<A> start{static_cast<A>(init), c.begin() == 0};
+    on_backend(c, [&](auto on) {
+      reduce_items(on, c.size(), values(c), start, combine, own + (c.pass() > 0 ? 1 : 0));
+    });
+    if (c.pass() > 0)
+      launch(c, 1, add_second<A, decltype(returning<A>(combine))>{own, returning<A>(combine)});
+  });
+  share_sums<T, A>(pool, sums, out, combine);
+  out.note_overwritten(copy_state::content::combined);
+}
+
 } // namespace yoke::detail::inline YOKE_ABI
 
 namespace yoke::inline YOKE_ABI {
@@ -70,34 +104,8 @@ void reduce_into(pool_base& pool, const In& in, G&& result, replicated_value_t<G
   using A = accumulator_t<T, Op>;
   builtin_loop loop(pool, reduction_key<In, unchanged, T, Op>("reduce_into"));
   const auto source = loop.reads(in);
-  const shards& out = collective_call(pool).writable("reduce_into", result);
-  if (result.size() != 1)
-    throw invalid_argument(text(
-        {"reduce_into was given a result of ", result.size(), " elements. It must have one."}));
-  out.use(true);
-  if (loop.size() == 0) {
-    out.note_overwritten(copy_state::content::combined);
-    const auto write_init = [&](shard& s) {
-      repeat_on_device(s, out.at(s.device()), std::as_bytes(std::span(&init, 1)), 1);
-    };
-    return runtime_of(pool).on_devices("reduce_into", out.partition, write_init, false);
-  }
-
-  const auto combine = accumulating<T>(op);
-  std::pmr::vector<A*> sums(pool.size(), &runtime_of(pool).heap);
-  loop.run([&](chunk& c) {
-    const bool is_final = std::is_same_v<A, T> && sums.size() == 1 && c.size() == loop.size();
-    A* const own = sums[c.device()] = is_final ? reinterpret_cast<A*>(out.at(0)) : c.carry<A>(2);
-    const seed<A> start{static_cast<A>(init), c.begin() == 0};
-    on_backend(c, [&](auto on) {
-      reduce_items(on, c.size(), converted<A>(source(c)), start, combine,
-                   own + (c.pass() > 0 ? 1 : 0));
-    });
-    if (c.pass() > 0)
-      launch(c, 1, add_second<A, decltype(returning<A>(combine))>{own, returning<A>(combine)});
-  });
-  share_sums<T, A>(pool, sums, out, combine);
-  out.note_overwritten(copy_state::content::combined);
+  reduce_to_copies(pool, "reduce_into", loop, result, init, op,
+                   [&](chunk& c) { return converted<A>(source(c)); });
 }
 
 YOKE_ACCEPTS(reduce_into, "(pool, range, writable replicated of one element, init, op), where op "

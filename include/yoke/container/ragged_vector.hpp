@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/container/sharded_base.hpp>
+#include <yoke/detail/container/all_to_all.hpp>
 #include <yoke/detail/container/ragged_storage.hpp>
 #include <yoke/detail/kernel/iterators.hpp>
 
@@ -29,6 +30,22 @@ template <class R>
 concept offset_range =
     number_range<R> &&
     std::is_integral_v<std::remove_cvref_t<decltype(*std::begin(std::declval<const R&>()))>>;
+
+/// A sharded_vector or a sharded_view of T.
+template <class R, class T>
+concept sharded_vector_of = requires(const R& r, const shard& s) {
+  r.partition();
+  { r.local(s) } -> std::convertible_to<::cuda::std::span<const T>>;
+};
+
+/// A ragged vector's values, on the host or on the devices.
+template <class R, class T>
+concept values_of = host_range_of<R, T> || sharded_vector_of<R, T>;
+
+/// Its offsets, likewise.
+template <class R>
+concept row_offsets = offset_range<R> || (std::integral<typename R::value_type> &&
+                                          sharded_vector_of<R, typename R::value_type>);
 
 /// One device's rows of a ragged_vector, as CUB's segmented algorithms and cuSPARSE take them.
 template <class T, class Offset = int>
@@ -60,9 +77,12 @@ class ragged_vector : public sharded_base<ragged_vector<T, Offset>, T, ragged_sp
 public:
   using value_type = ::cuda::std::span<T>;
 
-  /// Uploads `values`, of which row i has [offsets[i], offsets[i + 1]). Throws invalid_argument
+  /// Copies `values`, of which row i has [offsets[i], offsets[i + 1]). Throws invalid_argument
   /// unless the offsets start at 0, never fall, and end at the number of values.
-  template <host_range_of<T> R, offset_range Offsets>
+  ///
+  /// Either may be on the host or on the devices. Values there go straight to the device that gets
+  /// their row. Offsets there are downloaded, which waits, since the host plans by them.
+  template <values_of<T> R, row_offsets Offsets>
   ragged_vector(const pool_base& pool, const R& values, const Offsets& offsets) {
     workload rows;
     rows.cost_prefix = checked(offsets, std::size(values));
@@ -71,13 +91,13 @@ public:
     rows.bytes_per_item = rows.fixed_bytes = sizeof(Offset);
     detail::place(detail::runtime_of(pool), rows, true,
                   [&](const yoke::partition& where) { create(pool, rows.cost_prefix, where); });
-    this->assign(values);
+    fill_from(values);
   }
-  template <host_range_of<T> R, offset_range Offsets>
+  template <values_of<T> R, row_offsets Offsets>
   ragged_vector(const pool_base& pool, const R& values, const Offsets& offsets,
                 const yoke::partition& rows) {
     create(pool, checked(offsets, std::size(values)), rows);
-    this->assign(values);
+    fill_from(values);
   }
 
   /// Returns the offsets of all rows, which can be a workload's `cost_prefix`.
@@ -90,6 +110,12 @@ private:
   static constexpr const char* kind = "ragged_vector";
 
   explicit ragged_vector(std::shared_ptr<detail::storage> filled) : base(std::move(filled)) {}
+
+  template <class Offsets>
+    requires(!offset_range<Offsets>)
+  static running_totals checked(const Offsets& offsets, std::size_t values) {
+    return checked(offsets.to_host(), values);
+  }
 
   static running_totals checked(running_totals offsets, std::size_t values) {
     if (offsets.empty())
@@ -112,6 +138,20 @@ private:
                                                  sizeof(Offset), sizeof(T), "a ragged vector"));
   }
 
+  template <class R>
+  void fill_from(const R& values) {
+    if constexpr (host_range<const R>) {
+      this->assign(values);
+    } else {
+      const detail::shards &from = detail::access::inside(values), &to = this->stored_elements();
+      const auto lock = to.owner->lock();
+      from.require_pool(*to.owner);
+      detail::exchange copies;
+      detail::gather_shards(copies, from, to, to.partition);
+      to.owner->send("a ragged vector's values", copies);
+    }
+  }
+
   template <class U>
   [[nodiscard]] ragged_span<U, Offset> take(const shard& s, detail::local_range rows) const {
     rows.count += rows.count > 0 ? 1 : 0;
@@ -129,5 +169,9 @@ private:
 template <host_range R, class Offsets, class... Where>
 ragged_vector(const pool_base&, const R&, const Offsets&, Where...)
     -> ragged_vector<std::remove_const_t<host_element_t<const R>>>;
+template <class R, class Offsets, class... Where>
+  requires sharded_vector_of<R, typename R::value_type>
+ragged_vector(const pool_base&, const R&, const Offsets&, Where...)
+    -> ragged_vector<typename R::value_type>;
 
 } // namespace yoke::inline YOKE_ABI

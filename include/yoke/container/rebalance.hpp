@@ -2,6 +2,9 @@
 
 #include <yoke/detail/container/rebalancer.hpp>
 
+#include <iterator>
+#include <vector>
+
 namespace yoke::inline YOKE_ABI {
 
 /// Moves containers that line up to the partition that the work on them so far shows to be best, if
@@ -21,6 +24,37 @@ template <owning_container X, owning_container... More>
 bool rebalance(pool_base& pool, X& x, More&... more) {
   return detail::rebalance_all(pool,
                                {&detail::access::inside(x), &detail::access::inside(more)...});
+}
+
+/// Refers to a container of any type, so that a list can hold several kinds. The container must
+/// outlive it.
+class container_ref {
+public:
+  template <owning_container X>
+  container_ref(X& x)
+      : object_(&x), inside_([](const void* object) {
+          return &detail::access::inside(*static_cast<const X*>(object));
+        }) {}
+
+private:
+  friend detail::access;
+  const void* object_;
+  detail::storage* (*inside_)(const void*);
+
+  [[nodiscard]] detail::storage& inside() const { return *inside_(object_); }
+};
+
+/// A range of containers, or of container_ref.
+template <class List>
+concept container_list = requires(List& list) { container_ref(*std::begin(list)); };
+
+/// Does the same for a list that is made at run time.
+template <container_list List>
+bool rebalance(pool_base& pool, List&& containers) {
+  std::vector<detail::storage*> all;
+  for (const container_ref x : containers)
+    all.push_back(&detail::access::inside(x));
+  return detail::rebalance_all(pool, all);
 }
 
 } // namespace yoke::inline YOKE_ABI

@@ -1,27 +1,15 @@
 #pragma once
 
 #include <yoke/container/sharded_vector.hpp>
+#include <yoke/detail/container/all_to_all.hpp>
 #include <yoke/detail/container/ragged_storage.hpp>
 #include <yoke/detail/util/compilation.hpp>
 
-#include <algorithm>
 #include <memory>
 #include <span>
 #include <vector>
 
 namespace yoke::detail::inline YOKE_ABI {
-
-/// Adds to `e` the copies that bring elements [first, first + count) of `from` to one target.
-void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
-                  flow::target to);
-
-/// Adds the copies that fill each shard of `to` with the elements of `from` that `where` gives its
-/// device. A device on which `to` has no elements gets none.
-inline void gather_shards(exchange& e, const shards& from, const shards& to,
-                          const partition& where) {
-  for (std::size_t d = 0; d < to.data.size(); ++d)
-    gather_range(e, from, where.offset(d), to.partition.counts()[d], {d, to.at(d)});
-}
 
 /// Moves each vector to its `next` partition. If it throws, none has moved.
 void move_vectors(runtime& pool, std::span<storage* const> vectors,
@@ -65,18 +53,6 @@ void redistribute(pool_base& pool, Container<T, Rest...>& x, const partition& wh
 #if YOKE_DEFINITIONS
 
 namespace yoke::detail::inline YOKE_ABI {
-
-YOKE_INLINE void gather_range(exchange& e, const shards& from, std::size_t first, std::size_t count,
-                              flow::target to) {
-  for (std::size_t d = 0; d < from.data.size(); ++d) {
-    const std::size_t begin = std::max(first, from.partition.offset(d)),
-                      end = std::min(first + count, from.partition.offset(d + 1));
-    if (begin >= end) continue;
-    e.add_copy({d, from.at(d, begin - from.partition.offset(d))},
-               {to.device, to.data + (begin - first) * from.element_bytes},
-               (end - begin) * from.element_bytes);
-  }
-}
 
 /// Returns `next` with a count of 0 for the devices that keep exactly the elements they have.
 inline partition changed_shards(const partition& now, const partition& next) {

@@ -24,7 +24,7 @@ public:
 
   /// Makes copies of `n` elements whose bytes are zero.
   replicated(const pool_base& pool, std::size_t n) : replicated(pool, n, no_init) {
-    storage_->zero();
+    storage_->fill();
   }
 
   /// Makes copies of `n` uninitialised elements.

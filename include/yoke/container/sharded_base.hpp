@@ -57,6 +57,7 @@ public:
 
   /// Waits for the work on the container, and returns all of its elements, one row after another.
   [[nodiscard]] std::vector<T> to_host() const {
+    if (storage_.is_unassigned) return {};
     const detail::shards& all = stored_elements();
     return detail::filled_vector<T>(element_count(), [&](void* to) {
       all.download(to, all.partition, detail::memory_kind::pageable);
@@ -69,6 +70,14 @@ public:
   void assign(const R& values) {
     detail::shards::require_length(std::size(values), element_count());
     stored_elements().upload(std::data(values), false);
+  }
+
+  /// Returns a copy with the same partition. It does not wait. Throws capacity_error if there is no
+  /// room.
+  [[nodiscard]] Container clone() const {
+    if constexpr (!has_rows)
+      if (storage_.is_unassigned) return {};
+    return Container(inside().clone());
   }
 
 private:

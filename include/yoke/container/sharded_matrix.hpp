@@ -42,11 +42,11 @@ public:
   /// Makes rows whose bytes are zero.
   sharded_matrix(const pool_base& pool, std::size_t rows, std::size_t width)
       : sharded_matrix(pool, rows, width, no_init) {
-    this->storage_->zero();
+    this->storage_->fill();
   }
   sharded_matrix(const pool_base& pool, yoke::partition rows, std::size_t width)
       : sharded_matrix(pool, std::move(rows), width, no_init) {
-    this->storage_->zero();
+    this->storage_->fill();
   }
 
   /// Makes uninitialised rows.

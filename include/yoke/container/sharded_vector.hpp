@@ -2,13 +2,21 @@
 
 #include <yoke/container/no_init.hpp>
 #include <yoke/container/sharded_base.hpp>
+#include <yoke/detail/container/resize.hpp>
 
 #include <cuda/std/span>
 
+#include <concepts>
 #include <memory>
+#include <optional>
+#include <span>
 #include <vector>
 
 namespace yoke::inline YOKE_ABI {
+
+/// A length or a partition.
+template <class Extent>
+concept vector_extent = std::integral<Extent> || std::same_as<Extent, partition>;
 
 /// One vector that is divided into consecutive shards, one on each device of a pool. It may outlive
 /// the pool, and its data never moves by itself.
@@ -25,13 +33,27 @@ class sharded_vector
 public:
   using value_type = T;
 
+  /// Makes an empty vector that belongs to no pool, to be assigned later. Until then it has no
+  /// partition and cannot be resized.
+  sharded_vector() { this->storage_.is_unassigned = true; }
+
   /// Makes `n` elements whose bytes are zero.
   sharded_vector(const pool_base& pool, std::size_t n) : sharded_vector(pool, n, no_init) {
-    this->storage_->zero();
+    this->storage_->fill();
   }
   sharded_vector(const pool_base& pool, yoke::partition where)
       : sharded_vector(pool, std::move(where), no_init) {
-    this->storage_->zero();
+    this->storage_->fill();
+  }
+
+  /// Makes `n` copies of `value`.
+  sharded_vector(const pool_base& pool, std::size_t n, const T& value)
+      : sharded_vector(pool, n, no_init) {
+    this->storage_->fill(std::as_bytes(std::span(&value, 1)));
+  }
+  sharded_vector(const pool_base& pool, yoke::partition where, const T& value)
+      : sharded_vector(pool, std::move(where), no_init) {
+    this->storage_->fill(std::as_bytes(std::span(&value, 1)));
   }
 
   /// Makes `n` uninitialised elements.
@@ -57,6 +79,26 @@ public:
     this->assign(values);
   }
 
+  /// Changes the length to `n`, or the length and the partition to those of `where`. The elements
+  /// that still have a position keep it. New ones are zero bytes, or `value`, or uninitialised.
+  ///
+  /// It lines up with the oldest live vector of length `n`, as a new vector does. If there is none,
+  /// a change of up to a sixteenth of the last shard goes to that shard, which keeps room for it.
+  /// Any other takes the policy's partition. It does not wait. It needs memory and throws as
+  /// `redistribute` does, and the vector is then unchanged.
+  template <vector_extent Extent>
+  void resize(const Extent& n_or_where) {
+    resize_with(n_or_where, std::span<const std::byte>());
+  }
+  template <vector_extent Extent>
+  void resize(const Extent& n_or_where, const T& value) {
+    resize_with(n_or_where, std::as_bytes(std::span(&value, 1)));
+  }
+  template <vector_extent Extent>
+  void resize(const Extent& n_or_where, no_init_t /*tag*/) {
+    resize_with(n_or_where, std::nullopt);
+  }
+
 private:
   friend detail::access;
   using base = typename sharded_vector::sharded_base;
@@ -64,6 +106,16 @@ private:
   static constexpr const char* kind = "sharded_vector";
 
   explicit sharded_vector(std::shared_ptr<detail::storage> filled) : base(std::move(filled)) {}
+
+  template <class Extent>
+  void resize_with(const Extent& extent, std::optional<std::span<const std::byte>> value) {
+    detail::storage& x = this->inside();
+    const auto lock = x.owner->lock();
+    const std::size_t before = this->size();
+    using given = std::conditional_t<std::is_integral_v<Extent>, std::size_t, yoke::partition>;
+    detail::resize_vector(x, static_cast<given>(extent));
+    if (value && this->size() > before) x.fill(*value, before);
+  }
 
   template <class U>
   [[nodiscard]] ::cuda::std::span<U> take(const shard& s, detail::local_range items) const {

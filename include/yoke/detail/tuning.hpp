@@ -74,6 +74,9 @@ inline constexpr double most_uneven_rows = 1000;
 inline constexpr std::size_t most_staging = 32 << 20, most_pinned_in_all = 256 << 20;
 /// Staging takes at most one in this many bytes of a budget.
 inline constexpr std::size_t staging_divisor = 8;
+/// A resized vector keeps one spare element for this many of its last shard. Its length may waver
+/// by that much before the shards are chosen again, which unbalances the last device by 6% at most.
+inline constexpr std::size_t spare_divisor = 16;
 /// The pinned slots for each direction. A staged reduction keeps three in use, and the rest absorb
 /// stalls.
 inline constexpr std::size_t ring_slots = 8;

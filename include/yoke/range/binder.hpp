@@ -12,6 +12,8 @@
 
 namespace yoke::detail::inline YOKE_ABI {
 
+struct lookup_binder;
+
 template <class T>
 struct stored_cursor {
   std::size_t operand;
@@ -104,6 +106,9 @@ public:
       const auto* const data = reinterpret_cast<const std::byte*>(std::data(range));
       return add<host_element_t<Range>>(nullptr, const_cast<std::byte*>(data), std::size(range));
     } else {
+      if constexpr (owning_container<std::remove_const_t<Range>>)
+        if (detail::access::handle_of(range).is_unassigned)
+          return add<detail::shard_element_t<Range>>(nullptr, nullptr, 0);
       return add<detail::shard_element_t<Range>>(&detail::access::inside(range), nullptr,
                                                  range.size());
     }
@@ -117,6 +122,7 @@ public:
 
 private:
   friend chunk_loop;
+  friend detail::lookup_binder;
   template <intent>
   friend class binder;
 

@@ -160,6 +160,8 @@ struct builtin_loop : chunk_loop {
     runner_.add(operand{&x, nullptr, x.element_bytes, x.partition.total(), 0, true, writes});
   }
 
+  [[nodiscard]] bool has_resident_range() const { return runner_.has_resident_range(); }
+
   [[nodiscard]] std::size_t first_width() const { return runner_.first_width(); }
 
   [[nodiscard]] std::size_t mean_row_length(const chunk& c) const {

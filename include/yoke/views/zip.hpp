@@ -30,6 +30,12 @@ public:
     };
   }
 
+  /// Calls `f` with the ranges as its arguments.
+  template <class F>
+  void apply(F f) const {
+    std::apply([&](auto&... ranges) { f(*ranges...); }, ranges_);
+  }
+
 private:
   std::tuple<kept_range<Ranges>...> ranges_;
 

@@ -6,16 +6,6 @@
 
 namespace yoke::detail::inline YOKE_ABI {
 
-/// Returns the elements of a matrix or a ragged vector, and any other range as it is.
-template <class R>
-decltype(auto) flattened(R& range) {
-  if constexpr (row_container<R>) {
-    return range.elements();
-  } else {
-    return range;
-  }
-}
-
 template <row_container Rows>
 std::size_t row_length(const Rows& rows, [[maybe_unused]] std::size_t row) {
   if constexpr (requires { rows.width(); }) {

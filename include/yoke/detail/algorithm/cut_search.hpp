@@ -1,6 +1,7 @@
 // The host's part in cutting sorted shards: it chooses pivots by position, and sees only ranks.
 #pragma once
 
+#include <yoke/detail/container/all_to_all.hpp>
 #include <yoke/detail/kernel/cccl.hpp>
 #include <yoke/detail/util/compilation.hpp>
 #include <yoke/plan/error.hpp>
@@ -24,9 +25,6 @@ struct pivot_run {
     return low + (2 * (p - first) + 1) * width / (2 * count);
   }
 };
-
-/// Numbers by border or by pivot, and by device.
-using count_table = std::vector<std::vector<std::size_t>>;
 
 /// For each border of a partition and each device, a window that holds the number of that device's
 /// elements which belong before the border. Ranks of pivots narrow the windows until they close.

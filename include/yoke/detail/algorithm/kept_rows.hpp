@@ -3,6 +3,7 @@
 
 #include <yoke/container/ragged_vector.hpp>
 #include <yoke/container/sharded_matrix.hpp>
+#include <yoke/detail/math/positions.hpp>
 #include <yoke/detail/range/resident.hpp>
 
 #include <memory>
@@ -62,11 +63,8 @@ struct copy_ragged_value {
   std::size_t row_count;
   T* out;
   __host__ __device__ void operator()(std::size_t i) const {
-    std::size_t row = 0; // It becomes the last that starts at or before i.
-    for (std::size_t end = row_count; end - row > 1;) {
-      const std::size_t middle = (row + end) / 2;
-      (static_cast<std::size_t>(offsets[middle]) <= i ? row : end) = middle;
-    }
+    const std::size_t row = partition_point(
+        0, row_count, [&](std::size_t r) { return static_cast<std::size_t>(offsets[r + 1]) <= i; });
     out[i] = rows[row][i - static_cast<std::size_t>(offsets[row])];
   }
 };

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <yoke/detail/algorithm/halo.hpp>
-#include <yoke/detail/container/window.hpp>
+#include <yoke/container/sharded_view.hpp>
+#include <yoke/detail/range/halo.hpp>
 #include <yoke/detail/util/compilation.hpp>
 
 #include <algorithm>

@@ -135,22 +135,20 @@ private:
   }
 
   void add_wave(exchange& moves, std::size_t wave) const {
-    for (std::size_t to = 0; to < shards_.size(); ++to)
-      for (std::size_t from = 0, filled = segment_begin(to, wave); from < shards_.size(); ++from) {
-        const std::size_t b = to * waves_ + wave, first = cuts_[b][from],
-                          n = cuts_[b + 1][from] - first;
-        if (n == 0) continue;
-        const buffers &source = shards_[from], &target = shards_[to];
-        const auto move = [&](const auto& old_place, const auto& new_place) {
-          moves.add_copy(
-              {from, reinterpret_cast<const std::byte*>(old_place[source.current] + first)},
-              {to, reinterpret_cast<std::byte*>(new_place[target.current ^ 1] + filled)},
-              n * sizeof(*old_place[0]));
-        };
-        move(source.keys, target.keys);
-        if (buffers::has_values) move(source.values, target.values);
-        filled += n;
-      }
+    for (std::size_t to = 0; to < shards_.size(); ++to) {
+      const std::size_t b = to * waves_ + wave;
+      const auto move = [&](auto member) {
+        auto* const spare = (shards_[to].*member)[shards_[to].current ^ 1];
+        gather_runs(moves, shards_.size(),
+                    {to, reinterpret_cast<std::byte*>(spare + segment_begin(to, wave))},
+                    [&](std::size_t d) {
+                      const auto* const own = (shards_[d].*member)[shards_[d].current];
+                      return std::as_bytes(std::span(own + cuts_[b][d], own + cuts_[b + 1][d]));
+                    });
+      };
+      move(&buffers::keys);
+      if (buffers::has_values) move(&buffers::values);
+    }
     if (waves_ > 1) moves.wave_ends.push_back(moves.flows.size());
   }
 

@@ -3,6 +3,7 @@
 
 #include <yoke/detail/algorithm/cut_search.hpp>
 #include <yoke/detail/algorithm/partials.hpp>
+#include <yoke/detail/math/positions.hpp>
 
 #include <algorithm>
 #include <cstddef>
@@ -46,16 +47,9 @@ struct rank_pivots {
   std::size_t* ranks;
   Less less;
   __host__ __device__ void operator()(std::size_t p) const {
-    std::size_t low = 0, high = count;
-    while (low < high) {
-      const std::size_t middle = low + (high - low) / 2;
-      if (p < own ? less(keys[middle], pivots[p]) : !less(pivots[p], keys[middle])) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    ranks[p] = low;
+    ranks[p] = partition_point(0, count, [&](std::size_t i) {
+      return p < own ? less(keys[i], pivots[p]) : !less(pivots[p], keys[i]);
+    });
   }
 };
 

@@ -1,67 +1,71 @@
 // The order of a stencil's work: the interior of each shard runs while its halos travel.
 #pragma once
 
-#include <yoke/algorithm/halos.hpp>
+#include <yoke/detail/math/positions.hpp>
+#include <yoke/detail/range/grid.hpp>
 #include <yoke/range/chunk_loop.hpp>
 
 #include <algorithm>
 
 namespace yoke::detail::inline YOKE_ABI {
 
-/// `count` of a shard's items. They start at `first`, and skip `gap` items after the first `head`.
-struct stencil_part {
-  std::size_t count, first, head, gap;
+template <class Around, class U, class F, class... More>
+struct stencil_at {
+  Around in;
+  U* out;
+  gapped_range part;
+  F f;
+  ::cuda::std::tuple<const More*...> more;
 
-  __host__ __device__ std::size_t operator[](std::size_t at) const {
-    return first + at + (at < head ? 0 : gap);
+  __host__ __device__ void operator()(std::size_t at) const {
+    const std::size_t i = part[at];
+    in.visit(i, [&](const auto& around) {
+      out[i] = call(around, i, std::index_sequence_for<More...>{});
+    });
+  }
+
+  template <class Neighbourhood, std::size_t... I>
+  __host__ __device__ U call(const Neighbourhood& around, [[maybe_unused]] std::size_t i,
+                             std::index_sequence<I...> /*members*/) const {
+    return f(around, ::cuda::std::get<I>(more)[i]...);
   }
 };
 
-/// The elements of one of a stencil's inputs, where its output lies.
-class stencil_input {
-public:
-  /// Adds them to the loop. It copies them if they are split otherwise than `to`. `x` must outlive
-  /// this.
-  stencil_input(builtin_loop& loop, const shards& x, const shards& to) : elements_(&x) {
-    x.require_pool(*to.owner);
-    require_one_length("stencil", x.partition.total(), to.partition.total());
-    if (x.partition != to.partition) {
-      copy_ =
-          std::make_unique<storage>(to.owner, to.partition, x.element_bytes,
-                                    "a stencil's input that is split otherwise than its output");
-      exchange copies;
-      gather_shards(copies, x, *copy_, to.partition);
-      to.owner->send("stencil: inputs", copies);
-      elements_ = copy_.get();
-    }
-    loop.add_shards(*elements_, false);
-  }
+/// Adds one of a stencil's inputs to its loop, where the output `to` lies.
+inline placed_shards stencil_input(builtin_loop& loop, const shards& x, const shards& to) {
+  x.require_pool(*to.owner);
+  placed_shards placed("stencil", x, to.partition);
+  loop.add_shards(*placed, false);
+  return placed;
+}
 
-  const shards& operator*() const { return *elements_; }
-
-private:
-  const shards* elements_;
-  std::unique_ptr<storage> copy_;
-};
-
-/// Calls `compute(shard, halos, part)` for the items that need no halo, and then for the others.
-template <class Compute>
-void run_stencil(chunk_loop& loop, const shards& from, const shards& to, std::size_t width,
-                 edges ends, Compute compute) {
+/// All the shards line up, and their items are elements or rows of T, U and `More`.
+template <class T, class U, class... More, std::size_t Axes, class F, class... Shards>
+void run_stencil(chunk_loop& loop, const std::array<axis, Axes>& axes, F f, const shards& to,
+                 const shards& from, const Shards&... more) {
   if (overlap_of(from, to) != overlap::none)
     throw invalid_argument(
         "a stencil cannot work in place. Write to a second vector, and swap the two.");
   if (loop.fixed_partition().total() == 0) return;
 
-  const halo_copies borders(from, width, ends == edges::periodic);
+  const grid<T, Axes> cells(from, axes);
+  const halo_copies& borders = cells.halos();
   const auto compute_part = [&](shard& s, bool at_ends) {
-    const std::size_t d = s.device(), count = from.partition.counts()[d];
-    const std::size_t head = borders.before(d) > 0 ? std::min(width, count) : 0;
+    const std::size_t d = s.device(), each = from.element_bytes / sizeof(T);
+    const std::size_t count = from.partition.counts()[d] * each,
+                      width = std::min(saturating_product(axes[0].radius, each), count);
+    const std::size_t head = borders.before(d) > 0 ? width : 0;
     const std::size_t inner =
         count - head - (borders.after(d) > 0 ? std::min(width, count - head) : 0);
-    compute(s, borders,
-            at_ends ? stencil_part{count - inner, 0, head, inner}
-                    : stencil_part{inner, head, inner, 0});
+    const gapped_range part =
+        at_ends ? gapped_range{count - inner, 0, head, inner} : gapped_range{inner, head, inner, 0};
+    launch(s, part.count,
+           stencil_at<neighbourhood_at<T, Axes>, U, callable<U, portable_t<F>>, More...>{
+               cells.on(d),
+               reinterpret_cast<U*>(to.at(d)),
+               part,
+               returning<U>(f),
+               {reinterpret_cast<const More*>(more.at(d))...}});
   };
   const exchange& copies = borders.transfers();
   from.owner->send("stencil halos", copies,

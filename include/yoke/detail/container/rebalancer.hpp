@@ -6,14 +6,13 @@
 #include <yoke/detail/util/compilation.hpp>
 
 #include <algorithm>
-#include <initializer_list>
 #include <numeric>
 #include <span>
 #include <vector>
 
 namespace yoke::detail::inline YOKE_ABI {
 
-bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given);
+bool rebalance_all(pool_base& pool, const std::vector<storage*>& given);
 
 } // namespace yoke::detail::inline YOKE_ABI
 
@@ -250,7 +249,7 @@ private:
   }
 };
 
-YOKE_INLINE bool rebalance_all(pool_base& pool, std::initializer_list<storage*> given) {
+YOKE_INLINE bool rebalance_all(pool_base& pool, const std::vector<storage*>& given) {
   runtime& owner = runtime_of(pool);
   const auto lock = owner.lock();
   std::vector<storage*> vectors;

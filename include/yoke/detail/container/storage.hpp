@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 namespace yoke::detail {
@@ -16,11 +17,12 @@ namespace yoke::detail::inline YOKE_ABI {
 /// The memory of a container, or the user's buffers that a view wraps.
 class storage : public shards, public std::enable_shared_from_this<storage> {
 public:
-  std::shared_ptr<storage> values;          ///< Those of a ragged vector.
-  yoke::partition next_values;              ///< Their partition once this has been adopted.
-  std::shared_ptr<partition_search> search; ///< What rebalancing has found out about its rows.
-  std::unique_ptr<write_log> log;           ///< That of a replicated buffer.
-  std::size_t moves = 0;                    ///< The times that its rows have changed device.
+  std::shared_ptr<storage> values;               ///< Those of a ragged vector.
+  yoke::partition next_values;                   ///< Their partition once this has been adopted.
+  std::shared_ptr<partition_search> search;      ///< What rebalancing has found out about its rows.
+  std::unique_ptr<write_log> log;                ///< That of a replicated buffer.
+  std::size_t moves = 0;                         ///< The times that its rows have changed device.
+  std::size_t placed_length = partition.total(); ///< Its length when its shards were last chosen.
   /// For a user's buffers, the pool's announcements when a collective last combined them.
   std::size_t announcements = 0;
 
@@ -58,7 +60,16 @@ public:
   /// Returns the layout of a vector. Use it only while holding the pool's lock.
   [[nodiscard]] layout& shared_layout() const { return *layout_->shared; }
 
-  void zero();
+  /// Returns the number of elements that a device's block has room for.
+  [[nodiscard]] std::size_t capacity(std::size_t device) const {
+    return blocks_[device] ? blocks_[device].get_deleter().node->first / element_bytes : 0;
+  }
+
+  /// Sets the elements from position `first` on to the bytes of `value`, or to zero if it has none.
+  void fill(std::span<const std::byte> value = {}, std::size_t first = 0) const;
+
+  /// Returns a copy with the same partition, which has no layout yet. Throws capacity_error.
+  [[nodiscard]] std::shared_ptr<storage> clone() const;
 
   /// Prepares to take the place of `vector`, whose partition is to become `next`.
   void join_layout(const storage& vector, const yoke::partition& next) {
@@ -68,6 +79,9 @@ public:
   /// Takes the other's layout, its memory on the devices where it has any, and the partition
   /// `next`.
   void adopt(storage& other, yoke::partition next) noexcept;
+
+  /// Does the same for a vector that has been given other elements, and keeps its history.
+  void become(storage& other, const yoke::partition& next);
 
 private:
   std::vector<buffer> blocks_;
@@ -119,14 +133,45 @@ YOKE_INLINE storage::~storage() {
   owner->return_to_resources();
 }
 
-YOKE_INLINE void storage::zero() {
+YOKE_INLINE void storage::fill(std::span<const std::byte> value, std::size_t first) const {
   const auto lock = owner->lock();
-  owner->on_devices(
-      "zero", partition,
-      [&](shard& s) {
-        zero_on_device(s, at(s.device()), partition.counts()[s.device()] * element_bytes);
-      },
-      false);
+  const shards part = slice_of(*this, first, partition.total() - first);
+  part.use(true);
+  const auto fill_shard = [&](shard& s) {
+    const std::size_t d = s.device(), count = part.partition.counts()[d];
+    value.empty() ? zero_on_device(s, part.at(d), count * element_bytes)
+                  : repeat_on_device(s, part.at(d), value, count);
+  };
+  owner->on_devices("fill", part.partition, fill_shard, false);
+}
+
+YOKE_INLINE std::shared_ptr<storage> storage::clone() const {
+  const auto lock = owner->lock();
+  const std::size_t spare = values ? 1 : 0; // The offset at which the last row ends.
+  auto made = std::make_shared<storage>(owner, partition, element_bytes, "a clone", spare);
+  made->row_offsets = row_offsets;
+  if (values) made->values = values->clone();
+  use(false);
+  const auto copy_shard = [&](shard& s) {
+    const std::size_t d = s.device();
+    copy_on_device(s, made->at(d), at(d), (partition.counts()[d] + spare) * element_bytes);
+  };
+  owner->on_devices("clone", partition, copy_shard, false);
+  return made;
+}
+
+YOKE_INLINE void storage::become(storage& other, const yoke::partition& next) {
+  other.join_layout(*this, next);
+  for (resident_work work : std::vector(shared_layout().history)) {
+    if (work.items != partition.total() || next.total() == 0) continue;
+    work.items = next.total();
+    work.rows = next.total() / next.width();
+    work.weights = {};
+    resident_work& kept = other.shared_layout().touch(work);
+    if (work.calls > kept.calls) kept = std::move(work);
+  }
+  adopt(other, next);
+  search.reset(); // What it found was for other elements.
 }
 
 YOKE_INLINE void storage::adopt(storage& other, yoke::partition next) noexcept {
@@ -139,6 +184,7 @@ YOKE_INLINE void storage::adopt(storage& other, yoke::partition next) noexcept {
   std::swap(layout_, other.layout_);
   ++moves;
   partition = std::move(next);
+  placed_length = partition.total();
 }
 
 } // namespace yoke::detail::inline YOKE_ABI

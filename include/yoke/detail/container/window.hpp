@@ -50,11 +50,14 @@ private:
 /// A container's storage. Its views follow it to whatever it is assigned.
 class storage_handle {
 public:
+  bool is_unassigned = false; ///< Whether it was made empty, and has not been given a storage.
+
   storage_handle() = default;
   storage_handle(std::shared_ptr<storage> made) : held_(std::move(made)) {}
   storage_handle(storage_handle&&) noexcept = default;
   storage_handle& operator=(storage_handle&& other) noexcept {
     held_ = std::move(other.held_);
+    is_unassigned = other.is_unassigned;
     anchor_.note_assignment(held_);
     return *this;
   }
@@ -64,6 +67,9 @@ public:
 
   /// Throws invalid_argument if the container, which is a `kind`, was moved from.
   [[nodiscard]] storage& checked(const char* kind) const {
+    if (is_unassigned)
+      throw invalid_argument(text(
+          {"this ", kind, " belongs to no pool yet. Assign it one that was made with a pool."}));
     if (!held_) throw invalid_argument(text({"this ", kind, " was moved from."}));
     return *held_;
   }

@@ -13,6 +13,7 @@
 //   reduce_each_row(on, n, rows, mean_length, out, init, op)   A row has size() and [i].
 //   find_flagged(on, n, flags, wanted, base, first)       Lowers *first to base + i for a hit at i.
 //   count_bins(on, n, in, bin_of, bins, totals)           Adds to the totals.
+//   rank_by_bin(on, n, bin_at, table, visit)              See bin_table. bin_segments(on, n).
 //   sum_items_exactly(on, n, in, result)
 //   sort_workspace_bytes(on, buffers, less), sort_items(on, buffers, workspace, bytes, less)
 //   merge_runs(on, buffers, begin, middle, end, less)     Into the other buffer.
@@ -57,6 +58,17 @@ struct seed {
   T value;
   bool is_present;
   __host__ __device__ operator T() const { return value; }
+};
+
+/// A counter for each bin in each of some consecutive segments of the items, one bin after another.
+///
+/// rank_by_bin calls `visit(i, bin, counter)` for each item, and then raises that counter, as if it
+/// took each segment's items in order. So a first pass counts, and after a scan of the counters a
+/// second gives each item its place in a stable sort by bin.
+struct bin_table {
+  std::size_t* counters;
+  std::size_t bins, segments;
+  bool clears; ///< Whether the counters start at 0.
 };
 
 /// A shard to be sorted, and a spare of its size. `current` says which one holds the elements.

@@ -27,6 +27,9 @@ public:
   [[nodiscard]] runtime& pool() const { return pool_; }
   [[nodiscard]] std::size_t size() const { return size_.value_or(0); }
   [[nodiscard]] bool is_streamed() const { return job_.work.streamed; }
+  [[nodiscard]] bool has_resident_range() const {
+    return !std::ranges::all_of(operands_, &operand::is_on_host);
+  }
 
   /// Sets the number of items, or checks it against that of an earlier range.
   void add_size(std::size_t items);
@@ -125,9 +128,10 @@ YOKE_INLINE void chunk_runner::add_size(std::size_t items) {
 
 YOKE_INLINE std::size_t chunk_runner::add(operand o) {
   require_unstarted();
-  if (!o.is_on_host()) {
-    o.vector->require_pool(pool_);
-    o.vector->note_use();
+  for (const shards* x : {o.vector, o.table}) {
+    if (x == nullptr) continue;
+    x->require_pool(pool_);
+    x->note_use();
   }
   job_.work.streamed = job_.work.streamed || o.is_on_host();
   has_host_output_ = has_host_output_ || (o.is_on_host() && o.writes);
@@ -203,6 +207,10 @@ YOKE_INLINE void chunk_runner::check_overlaps() {
   for (const operand& written : operands_)
     for (const operand& other : operands_) {
       if (!written.writes) continue;
+      if (other.table != nullptr && overlap_of(memory_of(written), *other.table) != overlap::none)
+        throw invalid_argument(key_.label +
+                               " cannot write a vector in place while a view reads its "
+                               "other elements. Write to a second one, and swap the two.");
       // Ragged rows are in place only with the same rows.
       if (check_overlap(key_.label, memory_of(written), memory_of(other)) &&
           (written.is_ragged() || other.is_ragged()) &&
@@ -233,7 +241,8 @@ YOKE_INLINE void chunk_runner::follow_resident_data() {
   const partition& running = leader->resident().partition;
   exchange copies;
   for (operand& o : operands_) {
-    if (o.is_on_host() || o.resident().partition == running) continue;
+    if (o.fetch) o.fetch(running);
+    if (o.is_on_host() || o.fetch || o.resident().partition == running) continue;
     if (o.writes)
       throw invalid_argument(
           text({key_.label, " would write vectors split ", partition_text(o.resident().partition),
@@ -298,6 +307,7 @@ YOKE_INLINE void chunk_runner::run(function_ref<void(chunk&)> body, const pass_o
       pass.growing = saturating_product(pass.growing, 4);
       for (std::size_t i = 0; i < operands_.size(); ++i) {
         const operand& o = operands_[i];
+        if (o.fetch) continue;
         state.operands[i] =
             o.is_on_host() ? operand_place{o.on_host(at)} : o.locate(*job_.partition, d, at, end);
       }

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -21,6 +22,11 @@ struct operand {
   std::size_t first = 0; ///< The element that is the loop's item 0.
   bool reads = false, writes = false;
   std::size_t width = 0; ///< That of a matrix, whose elements here are its rows.
+
+  /// For a view whose items may read any element of `table`. `vector` then says only where the view
+  /// lies, and `fetch` brings what each device needs for its part of the running partition.
+  const shards* table = nullptr;
+  std::function<void(const partition& running)> fetch{};
 
   // The rest is filled in before the loop's first pass.
   memory_kind kind = memory_kind::pageable;
@@ -91,6 +97,7 @@ YOKE_INLINE void operand::use() const {
   if (is_on_host()) return;
   resident().use(writes && !is_ragged());
   if (is_ragged()) resident_values().use(writes);
+  if (table != nullptr) table->use(false);
   if (halo) halo->use(false);
   if (halo && halo->values) halo->values->use(false);
 }

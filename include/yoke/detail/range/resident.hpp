@@ -34,11 +34,43 @@ const shards& shards_of_rows(const Rows& rows) {
   return access::inside(rows);
 }
 
+/// Returns the elements of a matrix or a ragged vector, and any other range as it is.
+template <class R>
+decltype(auto) flattened(R& range) {
+  if constexpr (row_container<R>) {
+    return range.elements();
+  } else {
+    return range;
+  }
+}
+
 /// Returns the copies of a replicated buffer.
 template <class Buffer>
 const shards& copies_of(const Buffer& g) {
   return access::inside(g);
 }
+
+/// The elements of a vector with a given partition. They are copied only if theirs is another.
+class placed_shards {
+public:
+  /// `x` must outlive this. Throws invalid_argument, naming the `call`, if the lengths differ.
+  placed_shards(const char* call, const shards& x, const partition& where) : elements_(&x) {
+    require_one_length(call, x.partition.total(), where.total());
+    if (x.partition == where) return;
+    copy_ = std::make_unique<storage>(x.owner, where, x.element_bytes,
+                                      text({"an input of ", call, " that is split otherwise"}));
+    exchange copies;
+    gather_shards(copies, x, *copy_, where);
+    x.owner->send(text({call, ": inputs"}), copies);
+    elements_ = copy_.get();
+  }
+
+  const shards& operator*() const { return *elements_; }
+
+private:
+  const shards* elements_;
+  std::unique_ptr<storage> copy_;
+};
 
 /// Allocates uninitialised shards. `what` names them in a capacity_error.
 inline std::unique_ptr<storage> new_storage(pool_base& pool, const partition& where,

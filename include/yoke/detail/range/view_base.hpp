@@ -2,6 +2,7 @@
 
 #include <yoke/range/concepts.hpp>
 
+#include <functional>
 #include <memory>
 #include <ranges>
 #include <type_traits>
@@ -17,6 +18,23 @@ concept is_view = numbered<R> || std::ranges::enable_borrowed_range<R> || R::is_
 template <class... Kept>
 struct view_base {
   static constexpr bool is_borrowed = ((std::is_reference_v<Kept> || is_view<Kept>) && ...);
+};
+
+/// Binds a view whose items may read any element of `table`, and which lies where `place` does. See
+/// operand::fetch. Both must outlive the loop.
+struct lookup_binder {
+  /// The view's item that is the loop's item 0.
+  template <intent Intent>
+  static std::size_t first(const binder<Intent>& b) {
+    return b.first_;
+  }
+
+  template <intent Intent>
+  static void bind(const binder<Intent>& b, const shards& place, const shards& table,
+                   std::function<void(const partition&)> fetch) {
+    b.runner_->add(operand{&place, nullptr, place.element_bytes, place.partition.total(), b.first_,
+                           true, false, 0, &table, std::move(fetch)});
+  }
 };
 
 /// How a view keeps an argument of type `R&&`. It refers to a container that has a name, and takes

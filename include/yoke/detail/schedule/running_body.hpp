@@ -82,7 +82,7 @@ public:
   [[nodiscard]] std::size_t peak_scratch() const noexcept override { return most_asked_for_; }
 
   [[nodiscard]] buffer lasting_scratch(std::size_t bytes) override {
-    std::size_t slack = 0;
+    std::size_t slack = std::min(bytes + 4096, d_.mem.available() / 16); // For sizes that waver.
     return d_.mem.scratch(streams_.main, bytes, slack);
   }
 

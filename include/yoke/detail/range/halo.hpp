@@ -1,8 +1,7 @@
 #pragma once
 
-#include <yoke/container/redistribute.hpp>
+#include <yoke/detail/container/all_to_all.hpp>
 #include <yoke/detail/util/compilation.hpp>
-#include <yoke/range/chunk_loop.hpp>
 
 #include <algorithm>
 #include <cassert>
@@ -60,6 +59,13 @@ struct haloed_rows {
   }
 };
 
+/// Throws invalid_argument if a stencil is wider than any could be.
+inline void require_width(std::size_t width) {
+  if (width > item_limit >> 16)
+    throw invalid_argument(text({"a stencil's width is ", width,
+                                 ", past the limit of 2^47. Was a negative number converted?"}));
+}
+
 /// The elements that each shard of a vector can see on other devices.
 class halo_copies {
 public:
@@ -113,9 +119,7 @@ namespace yoke::detail::inline YOKE_ABI {
 
 YOKE_INLINE halo_copies::halo_copies(const shards& x, std::size_t width, bool is_periodic)
     : x_(x), width_(width), is_periodic_(is_periodic) {
-  if (width > item_limit >> 16)
-    throw invalid_argument(text({"a stencil's width is ", width,
-                                 ", past the limit of 2^47. Was a negative number converted?"}));
+  require_width(width);
   const partition& split = x.partition;
   std::size_t longest = 0;
   for (std::size_t d = 0; d < x.data.size(); ++d)

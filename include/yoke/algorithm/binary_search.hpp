@@ -1,0 +1,173 @@
+#pragma once
+
+#include <yoke/detail/algorithm/contiguous.hpp>
+#include <yoke/detail/algorithm/shuffle.hpp>
+#include <yoke/detail/math/orders.hpp>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+namespace yoke::detail::inline YOKE_ABI {
+
+/// Gives `first` plus the bound of query i among `count` sorted elements.
+template <bool IsUpper, class T, class Q, class Less>
+struct bound_at {
+  const T* sorted;
+  std::size_t first, count;
+  const Q* queries;
+  Less less;
+
+  __host__ __device__ std::size_t operator()(std::size_t i) const {
+    const Q query = queries[i];
+    return first + partition_point(0, count, [&](std::size_t at) {
+             if constexpr (IsUpper) {
+               return !less(query, sorted[at]);
+             } else {
+               return less(sorted[at], query);
+             }
+           });
+  }
+};
+
+template <class Q>
+struct post_query {
+  const Q* queries;
+  Q* outbox;
+  std::size_t* places;
+  __host__ __device__ void operator()(std::size_t i, std::size_t /*target*/,
+                                      std::size_t place) const {
+    outbox[places[i] = place] = queries[i];
+  }
+};
+
+/// Sends each query to the first device whose last element it does not pass, and the answer back.
+template <bool IsUpper, class T, class Q, class Less>
+void find_bounds(const shards& sorted, const shards& queries, const shards& out, Less less) {
+  using search = bound_at<IsUpper, T, Q, Less>;
+  runtime& pool = *sorted.owner;
+  const std::size_t devices = pool.size();
+  const partition& split = queries.partition;
+  std::vector<std::size_t> lasts; // An empty shard repeats the last element before it.
+  for (std::size_t d = 1; d < devices; ++d)
+    if (sorted.partition.offset(d) > 0) lasts.push_back(sorted.partition.offset(d) - 1);
+  const std::vector<boxed<T>> borders = elements_at<T>(sorted, lasts);
+
+  shuffle plan(devices);
+  const auto route = [&](shard& s) {
+    const T* const there = reinterpret_cast<const T*>(s.upload(borders).data());
+    plan.count(s, split.counts()[s.device()],
+               search{there, devices - 1 - lasts.size(), lasts.size(),
+                      elements_on<Q>(queries, s.device()), less});
+  };
+  pool.on_devices("search: route", split, route, true);
+  plan.finish();
+
+  const partition asked = received_by(plan.counts);
+  temporaries outboxes(devices), places(devices), inboxes(devices), found(devices),
+      answers(devices);
+  on_all_devices(pool, "search: pack", [&](shard& s) {
+    const std::size_t d = s.device(), n = split.counts()[d];
+    inboxes.make<Q>(s, asked.counts()[d]);
+    found.make<std::size_t>(s, asked.counts()[d]);
+    answers.make<std::size_t>(s, n);
+    if (n > 0)
+      plan.place(s, n,
+                 post_query<Q>{elements_on<Q>(queries, d), outboxes.make<Q>(s, n),
+                               places.make<std::size_t>(s, n)});
+  });
+  send_all_to_all(pool, "search: queries", plan.counts, sizeof(Q), outboxes.data, inboxes.data);
+  const auto answer = [&](shard& s) {
+    const std::size_t d = s.device();
+    const search own{elements_on<T>(sorted, d), sorted.partition.offset(d),
+                     sorted.partition.counts()[d], inboxes.on<Q>(d), less};
+    on_backend(s, [&](auto on) {
+      transform_items(on, asked.counts()[d], found.on<std::size_t>(d), own, counting_iterator<>(0));
+    });
+  };
+  pool.on_devices("search", asked, answer, false);
+  send_all_to_all(pool, "search: answers", transposed(plan.counts), sizeof(std::size_t), found.data,
+                  answers.data);
+  const auto unpack = [&](shard& s) {
+    const std::size_t d = s.device();
+    launch(s, split.counts()[d],
+           take_at<std::size_t, std::size_t>{answers.on<std::size_t>(d), places.on<std::size_t>(d),
+                                             elements_on<std::size_t>(out, d)});
+  };
+  pool.on_devices("search: unpack", split, unpack, false);
+}
+
+template <bool IsUpper, class Sorted, class Queries, class Out, class Less>
+void search_ranges(pool_base& pool, const Sorted& sorted, const Queries& queries, Out& out,
+                   Less less) {
+  using T = value_t<Sorted>;
+  using Q = value_t<Queries>;
+  const auto lock = runtime_of(pool).lock();
+  require_one_length(IsUpper ? "upper_bound" : "lower_bound", std::size(queries), std::size(out));
+  const contiguous<T> elements(pool, sorted);
+  const contiguous<Q> asked(pool, queries);
+  write_through<std::size_t>(pool, out, &asked.elements.partition, nullptr, [&](const shards& to) {
+    if constexpr (std::is_same_v<T, Q>) {
+      find_bounds<IsUpper, T, Q>(elements.elements, asked.elements, to, order_for<T>(less));
+    } else {
+      find_bounds<IsUpper, T, Q>(elements.elements, asked.elements, to, returning<bool>(less));
+    }
+  });
+}
+
+} // namespace yoke::detail::inline YOKE_ABI
+
+namespace yoke::inline YOKE_ABI {
+
+/// out[i] = the position of the first element of `sorted` that is not less than queries[i], or its
+/// length if there is none. `sorted` must be in the order that yoke::sort gives under `less`.
+///
+/// Each query crosses to the one device that can answer it, and 8 bytes cross back. The elements
+/// stay where they are. A query needs room for itself and 18 bytes on its own device, and for
+/// itself and 8 on the other. A range that is no vector on the devices is copied to one first.
+///
+/// It waits twice. Throws invalid_argument if `queries` and `out` differ in length, and
+/// capacity_error if there is no room. `out` is then unchanged.
+template <input_range Sorted, input_range Queries, output_range Out,
+          class Less = ::cuda::std::less<>>
+  requires device_function<Less, bool, const range_value_t<Sorted>&, const range_value_t<Queries>&>
+void lower_bound(pool_base& pool, const Sorted& sorted, const Queries& queries, Out&& out,
+                 Less less = {}) {
+  detail::search_ranges<false>(pool, sorted, queries, out, less);
+}
+
+/// The same for the first element that is greater than queries[i].
+template <input_range Sorted, input_range Queries, output_range Out,
+          class Less = ::cuda::std::less<>>
+  requires device_function<Less, bool, const range_value_t<Queries>&, const range_value_t<Sorted>&>
+void upper_bound(pool_base& pool, const Sorted& sorted, const Queries& queries, Out&& out,
+                 Less less = {}) {
+  detail::search_ranges<true>(pool, sorted, queries, out, less);
+}
+
+/// Both return that position for one value.
+template <input_range Sorted, storable Q, class Less = ::cuda::std::less<>>
+  requires(!input_range<Q>) && device_function<Less, bool, const range_value_t<Sorted>&, const Q&>
+[[nodiscard]] std::size_t lower_bound(pool_base& pool, const Sorted& sorted, const Q& value,
+                                      Less less = {}) {
+  std::array<std::size_t, 1> found{};
+  yoke::lower_bound(pool, sorted, std::span(&value, 1), found, less);
+  return found[0];
+}
+template <input_range Sorted, storable Q, class Less = ::cuda::std::less<>>
+  requires(!input_range<Q>) && device_function<Less, bool, const Q&, const range_value_t<Sorted>&>
+[[nodiscard]] std::size_t upper_bound(pool_base& pool, const Sorted& sorted, const Q& value,
+                                      Less less = {}) {
+  std::array<std::size_t, 1> found{};
+  yoke::upper_bound(pool, sorted, std::span(&value, 1), found, less);
+  return found[0];
+}
+
+YOKE_ACCEPTS(lower_bound,
+             "(pool, sorted range, queries, writable range, less) or (pool, sorted "
+             "range, value, less), where less takes an element and a query." YOKE_RANGES);
+YOKE_ACCEPTS(upper_bound,
+             "(pool, sorted range, queries, writable range, less) or (pool, sorted "
+             "range, value, less), where less takes a query and an element." YOKE_RANGES);
+
+} // namespace yoke::inline YOKE_ABI
