@@ -36,8 +36,17 @@ need_torch() {
   install_yoke
 }
 
+# Adds the trainers to PyTorch's environment, in the versions that docs/python.md names.
+need_trainers() {
+  need_torch
+  [[ ! -f ${python%/bin/*}/trainers ]] || return 0
+  "$python" -m pip install -q --root-user-action=ignore 'transformers==5.27.*' 'trl==1.20.*' peft \
+    'lightning==2.6.*' 'accelerate==1.16.*' >&2
+  touch "${python%/bin/*}/trainers"
+}
+
 need_tensorflow() {
   need_build_tools
-  if has_gpu; then from_pypi tensorflow-cuda 'tensorflow[and-cuda]'; else from_pypi tensorflow tensorflow-cpu; fi
+  if has_gpu; then from_pypi tensorflow-cuda 'tensorflow[and-cuda]' pytest; else from_pypi tensorflow tensorflow-cpu pytest; fi
   install_yoke
 }

@@ -73,6 +73,19 @@ TEST_CASE("migrate sorts stably by the owner of each position") {
   });
 }
 
+#if !YOKE_HAS_GPU
+TEST_CASE("migrate reaches each of many devices") {
+  yoke::device_pool pool(options(35, mib));
+  ints cells(35);
+  std::iota(cells.rbegin(), cells.rend(), 0);
+  const partition one_each(counts(35, 1));
+  sharded_vector x(pool, cells, yoke::detail::only_on(3, 35, 35));
+  yoke::migrate(pool, x, one_each, first_member{});
+  CHECK(x.partition() == one_each);
+  CHECK(std::ranges::equal(x.to_host(), cells | std::views::reverse));
+}
+#endif
+
 TEST_CASE("a refused migrate loses nothing") {
   yoke::device_pool pool(options(2, mib));
   ints values(20'000, 1);

@@ -2,6 +2,8 @@
 #include "../support/pools.hpp"
 #include "../support/rig.hpp"
 
+#include <optional>
+
 namespace test::traffic {
 
 using yoke::partition, yoke::sharded_vector;
@@ -71,6 +73,56 @@ TEST_CASE("only what changes device crosses in a migrate or a transpose, and k v
   const std::size_t before = pool.report().bytes.to_host;
   CHECK(yoke::top_k(pool, x, 4).values == ints{2998, 2997, 2996, 2995});
   CHECK(pool.report().bytes.to_host - before == 3 * 4 * 2 * sizeof(std::size_t));
+}
+
+struct scrambled {
+  int n;
+  __host__ __device__ int operator()(std::size_t i) const {
+    return static_cast<int>(i * 7919 % static_cast<std::size_t>(n));
+  }
+};
+
+struct last_bits {
+  __host__ __device__ int operator()(int v) const { return v & 3; }
+  __host__ __device__ int operator()(int v, std::size_t /*k*/) const { return v; }
+};
+
+/// The instructions and the crossing bytes of each call, and last the peak of memory.
+std::vector<double> costs_for(std::size_t n) {
+  yoke::device_pool<yoke::equal_split> pool;
+  sharded_vector<int> x(pool, n), sorted(pool, n), out(pool, n), both(pool, 2 * n);
+  sharded_vector<std::size_t> found(pool, n);
+  yoke::sharded_matrix<int> m(pool, n / 30, 30), turned(pool, 30, n / 30);
+  sharded_vector<char> tags(pool, n);
+  yoke::tabulate(pool, x, scrambled{static_cast<int>(n)});
+  yoke::sequence(pool, sorted);
+  std::vector<double> costs;
+  const auto measure = [&](auto call) {
+    costs.push_back(static_cast<double>(crossing_in(
+        pool, [&] { costs.push_back(counted("instructions", [&] { call(), pool.wait(); })); })));
+  };
+  std::optional<yoke::index_map> map;
+  measure([&] { map.emplace(pool, x, sorted.partition()); });
+  measure([&] { yoke::gather(pool, *map, sorted, out); });
+  measure([&] { yoke::scatter(pool, x, *map, out, std::plus{}); });
+  measure([&] { yoke::lower_bound(pool, sorted, x, found); });
+  measure([&] { yoke::merge(pool, sorted, sorted, both); });
+  measure([&] { yoke::transpose(pool, m, turned); });
+  measure([&] { static_cast<void>(yoke::top_k(pool, x, 10)); });
+  measure([&] { static_cast<void>(yoke::expand(pool, x, last_bits{}, last_bits{})); });
+  measure([&] { yoke::migrate(pool, yoke::views::zip(x, tags), sorted.partition(), cell_of{}); });
+  const counts peaks = pool.report().peak_scratch;
+  costs.push_back(static_cast<double>(sum_of(peaks)));
+  return costs;
+}
+
+TEST_CASE("ten times the size takes about ten times the work, traffic and scratch") {
+  if (!on_rig("3xt4")) return;
+  const std::vector<double> small = costs_for(6000), large = costs_for(60'000);
+  for (std::size_t i = 0; i < small.size(); ++i) {
+    CAPTURE(i);
+    CHECK(large[i] <= 12 * small[i]);
+  }
 }
 
 TEST_CASE("a length that wavers costs no allocation") {

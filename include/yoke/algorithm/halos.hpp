@@ -2,7 +2,7 @@
 
 #include <yoke/container/sharded_matrix.hpp>
 #include <yoke/detail/algorithm/live_halos.hpp>
-#include <yoke/detail/range/resident.hpp>
+#include <yoke/range/concepts.hpp>
 #include <yoke/range/neighbourhood.hpp>
 
 #include <memory>

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <yoke/algorithm/extrema.hpp>
+#include <yoke/detail/algorithm/compaction.hpp>
+#include <yoke/detail/algorithm/contiguous.hpp>
 #include <yoke/detail/algorithm/top_k.hpp>
 
 #include <algorithm>
@@ -19,8 +21,8 @@ struct top_elements {
 /// Returns the `k` greatest elements with their positions, or all if there are fewer. The greatest
 /// comes first, a tie goes to the first, and NaN comes last. Pass std::greater for the smallest.
 ///
-/// It reads the input once, and a small part of it again. A device with n items needs memory in
-/// proportion to the square root of n times k, and sends the host k elements. A host range is
+/// It reads the input once, and for a small k a hundredth of it again. A device needs memory in
+/// proportion to k, and none in proportion to its items. It sends the host k. A host range is
 /// streamed, and each chunk sends k. Waits for the result. Throws what chunk_loop::run throws.
 template <input_range In, range_comparator<In> Less = ::cuda::std::less<>>
   requires storable<range_value_t<In>>
@@ -35,35 +37,40 @@ template <input_range In, range_comparator<In> Less = ::cuda::std::less<>>
   if (k == 0) return {};
 
   // They are in lists, since they must not move until they have arrived.
-  std::vector<std::list<chunk_result<std::vector<entry>>>> by_device(pool.size());
+  using groups = chunk_result<std::vector<item_group<T>>>;
+  std::vector<std::list<groups>> by_device(pool.size());
   const auto select = [&](chunk& c) {
-    auto& own = by_device[c.device()].emplace_back(chunk_result<std::vector<entry>>{c.begin(), {}});
-    download_best(c, converted<T>(source(c)), c.size(), c.begin(), k, order, own.value);
+    groups& own = by_device[c.device()].emplace_back(groups{c.begin(), {}});
+    download_best(c, converted<T>(source(c)), c.size(), k, order, own.value);
   };
   loop.run(select, waiting_pass());
 
-  std::list<chunk_result<std::vector<entry>>> chunks;
+  std::list<groups> chunks;
   for (auto& own : by_device)
     chunks.splice(chunks.end(), own);
-  chunks.sort([](const auto& a, const auto& b) { return a.begin < b.begin; });
+  chunks.sort([](const groups& a, const groups& b) { return a.begin < b.begin; });
   std::vector<entry> best;
-  for (const auto& part : chunks)
-    best.insert(best.end(), part.value.begin(), part.value.end());
+  for (const groups& part : chunks)
+    for (const item_group<T>& one : part.value)
+      best.push_back({one.best.value, part.begin + one.best.index});
   if constexpr (has_cpu || (is_natural<T, Less> && is_builtin_value<T>)) {
     const better<portable_t<decltype(order)>, true, false> choose{portable(order)};
     std::ranges::stable_sort(best, [&](const entry& a, const entry& b) {
       return a.index != b.index && choose(a, b).index == a.index;
     });
   } else if (chunks.size() > 1) { // The comparator may be __device__ only.
-    std::vector<entry> chosen;
+    std::vector<boxed<T>> values;
+    for (const entry& e : best)
+      values.push_back({e.value});
+    std::vector<item_group<T>> chosen;
     const auto choose = [&](shard& s) {
-      download_best(s, mapped<T>(s.upload(best).data(), value_of{}), best.size(), 0, k, order,
+      download_best(s, reinterpret_cast<const T*>(s.upload(values).data()), values.size(), k, order,
                     chosen);
     };
     runtime_of(pool).on_devices("top_k: combine", only_on(0, pool.size()), choose, true);
-    for (entry& e : chosen)
-      e.index = best[e.index].index;
-    best = std::move(chosen);
+    const std::vector<entry> all = std::exchange(best, {});
+    for (const item_group<T>& one : chosen)
+      best.push_back(all.at(one.best.index));
   }
 
   top_elements<T> top;

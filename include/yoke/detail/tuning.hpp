@@ -111,6 +111,8 @@ inline constexpr double link_speed_doubt = 2;
 /// A sort's waves are cut into pieces of this many latencies, so that the host has time left to
 /// issue the merges between them.
 inline constexpr double latencies_in_a_wave_piece = 4;
+/// A copy of this many latencies gets a stream of its own, whose three calls then cost little.
+inline constexpr double latencies_for_a_lane = 8;
 /// A caller that never waits is held back at this many direct transfers, which bounds the events.
 inline constexpr std::size_t most_outstanding_transfers = 16;
 /// Past this many events, merging them in one stream takes fewer calls than every device waiting

@@ -3,9 +3,12 @@
 
 #include <yoke/detail/range/halo.hpp>
 
+#include <cuda/std/array>
+
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 namespace yoke {
 
@@ -29,10 +32,25 @@ struct grid_shard {
   haloed_shard<T> elements;
   std::ptrdiff_t first; ///< The position of the shard in the grid.
   std::ptrdiff_t reach; ///< How far apart in memory an element and its neighbours can be.
-  // NOLINTBEGIN(modernize-avoid-c-arrays): device code reads them.
-  std::ptrdiff_t length[Axes], radius[Axes];
-  bool is_periodic[Axes];
-  // NOLINTEND(modernize-avoid-c-arrays)
+  ::cuda::std::array<std::ptrdiff_t, Axes> length, radius;
+  ::cuda::std::array<bool, Axes> is_periodic;
+
+  /// Returns the element at any coordinates within the radii of the shard's own.
+  template <class... Coordinates>
+  __host__ __device__ const T& operator()(Coordinates... at) const {
+    std::ptrdiff_t position = 0;
+    std::size_t a = 0;
+    ((position = position * length[a] + within_edges(a, at), ++a), ...);
+    return elements[position - first];
+  }
+
+  /// The halos wrap around the first axis by themselves.
+  [[nodiscard]] __host__ __device__ std::ptrdiff_t within_edges(std::size_t a,
+                                                                std::ptrdiff_t at) const {
+    if (at >= 0 && at < length[a]) return at;
+    if (!is_periodic[a]) return at < 0 ? 0 : length[a] - 1;
+    return a == 0 ? at : (at % length[a] + length[a]) % length[a];
+  }
 };
 
 template <class T, std::size_t Axes>
@@ -53,23 +71,15 @@ public:
   __host__ __device__ neighbourhood(const T* centre, std::size_t index,
                                     std::size_t width = PTRDIFF_MAX)
     requires(Axes == 1)
-      : grid_{}, centre_(centre), at_{static_cast<std::ptrdiff_t>(index)}, is_inner_(true) {
-    grid_.radius[0] = static_cast<std::ptrdiff_t>(width);
-  }
+      : centre_(centre), at_{static_cast<std::ptrdiff_t>(index)},
+        radius_{static_cast<std::ptrdiff_t>(width)} {}
 
   /// Returns the element that is that far on along each axis. In a matrix, those are the rows down
   /// and the columns to the right.
   template <std::convertible_to<std::ptrdiff_t>... Offsets>
     requires(sizeof...(Offsets) == Axes)
   __host__ __device__ const T& operator()(Offsets... offsets) const {
-    std::ptrdiff_t position = 0;
-    std::size_t a = 0;
-    if (is_inner_) {
-      ((position = position * grid_.length[a] + reached(a, offsets), ++a), ...);
-      return centre_[position];
-    }
-    ((position = position * grid_.length[a] + coordinate(a, reached(a, offsets)), ++a), ...);
-    return grid_.elements[position - grid_.first];
+    return read(std::make_index_sequence<Axes>{}, static_cast<std::ptrdiff_t>(offsets)...);
   }
   __host__ __device__ const T& operator[](std::ptrdiff_t offset) const
     requires(Axes == 1)
@@ -97,37 +107,22 @@ public:
 private:
   friend detail::neighbourhood_at<T, Axes>;
 
-  detail::grid_shard<T, Axes> grid_;
+  // It holds only what an inner element needs, since a function may take it by value.
+  const detail::grid_shard<T, Axes>* near_edge_ =
+      nullptr; // Null unless it may see past the shard or an edge.
   const T* centre_;
-  std::ptrdiff_t at_[Axes]; // NOLINT(modernize-avoid-c-arrays): device code.
-  bool is_inner_;           // Whether all that it may read lies within the shard and the edges.
+  ::cuda::std::array<std::ptrdiff_t, Axes> at_{}, radius_, length_{};
 
-  __host__ __device__ neighbourhood(const detail::grid_shard<T, Axes>& grid, std::ptrdiff_t i)
-      : grid_(grid), centre_(grid.elements.own + i),
-        is_inner_(i >= grid.reach && i + grid.reach < grid.elements.count) {
-    auto rest = static_cast<std::size_t>(grid.first + i);
-    for (std::size_t a = Axes - 1; a > 0; --a) {
-      const auto length = static_cast<std::size_t>(grid.length[a]);
-      at_[a] = static_cast<std::ptrdiff_t>(rest % length);
-      rest /= length;
-      is_inner_ &= at_[a] >= grid.radius[a] && at_[a] + grid.radius[a] < grid.length[a];
-    }
-    at_[0] = static_cast<std::ptrdiff_t>(rest);
-  }
+  __host__ __device__ neighbourhood(const T* centre, const detail::grid_shard<T, Axes>& grid)
+      : centre_(centre), radius_(grid.radius), length_(grid.length) {}
 
-  template <class Offset>
-  [[nodiscard]] __host__ __device__ std::ptrdiff_t reached(std::size_t a, Offset offset) const {
-    return detail::within_reach(static_cast<std::ptrdiff_t>(offset), -grid_.radius[a],
-                                grid_.radius[a]);
-  }
-
-  /// The halos wrap around the first axis by themselves.
-  [[nodiscard]] __host__ __device__ std::ptrdiff_t coordinate(std::size_t a,
-                                                              std::ptrdiff_t offset) const {
-    const std::ptrdiff_t at = at_[a] + offset, length = grid_.length[a];
-    if (at >= 0 && at < length) return at;
-    if (!grid_.is_periodic[a]) return at < 0 ? 0 : length - 1;
-    return a == 0 ? at : (at % length + length) % length;
+  template <std::size_t... A, class... Offsets>
+  __host__ __device__ const T& read(std::index_sequence<A...> /*axes*/, Offsets... offsets) const {
+    ((offsets = detail::within_reach(offsets, -radius_[A], radius_[A])), ...);
+    if (near_edge_ != nullptr) return (*near_edge_)((at_[A] + offsets)...);
+    std::ptrdiff_t position = 0;
+    ((position = position * length_[A] + offsets), ...);
+    return centre_[position];
   }
 };
 

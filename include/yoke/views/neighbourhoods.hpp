@@ -1,6 +1,7 @@
 #pragma once
 
 #include <yoke/detail/range/grid.hpp>
+#include <yoke/detail/range/temporaries.hpp>
 #include <yoke/detail/range/view_base.hpp>
 
 #include <algorithm>
@@ -50,8 +51,12 @@ public:
     });
     return [held, first](const chunk& c) {
       const std::size_t at = first + c.begin() - (**held->placed).partition.offset(c.device());
-      return tabulated<neighbourhood<T, rank>>(held->cells->on(c.device())) +
-             static_cast<std::ptrdiff_t>(at);
+      neighbourhood_at<T, rank> around = held->cells->on(c.device());
+      auto* const kept =
+          reinterpret_cast<grid_shard<T, rank>*>(context_of(c).scratch(sizeof around.grid));
+      launch(context_of(c), 1, store_value<grid_shard<T, rank>>{kept, around.grid});
+      around.kept = kept;
+      return tabulated<neighbourhood<T, rank>>(around) + static_cast<std::ptrdiff_t>(at);
     };
   }
 

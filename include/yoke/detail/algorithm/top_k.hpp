@@ -1,8 +1,7 @@
 // Finds the k best of one device's items. They are cut into groups, and the k groups whose best
-// items are best must hold them all. Only positions are sorted. One past the end stands for none.
+// items are best must hold them all. Those are cut again, until each group is one item.
 #pragma once
 
-#include <yoke/detail/algorithm/compaction.hpp>
 #include <yoke/detail/algorithm/sort_scratch.hpp>
 #include <yoke/detail/cpu/reduce_rows.hpp>
 #include <yoke/detail/cuda/reduce_rows.hpp>
@@ -10,13 +9,21 @@
 #include <yoke/detail/range/sink.hpp>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <vector>
 
 namespace yoke::detail::inline YOKE_ABI {
 
-/// Items [first, first + count), each with its position.
+inline constexpr std::uint32_t no_position = UINT32_MAX;
+
+/// Consecutive items, and the best of them. That of an empty group has no position.
+template <class T>
+struct item_group {
+  candidate<T, std::uint32_t> best;
+  std::uint32_t first, count;
+};
+
+/// Some items, each with its position.
 template <class In>
 struct candidates {
   In in;
@@ -28,105 +35,126 @@ struct candidates {
   }
 };
 
+/// Cuts each of the `wholes`, or else all `n` items, into `parts` of that `length`.
 template <class In>
-struct group_at {
-  candidates<In> all;
-  std::uint32_t length;
-  __host__ __device__ candidates<In> operator()(std::size_t group) const {
-    const auto first = static_cast<std::uint32_t>(group) * length;
-    return {all.in, first, all.count - first < length ? all.count - first : length};
+struct part_at {
+  In in;
+  const item_group<iter_value<In>>* wholes;
+  std::size_t n, parts, length;
+
+  __host__ __device__ candidates<In> operator()(std::size_t i) const {
+    const std::size_t whole = wholes != nullptr ? wholes[i / parts].first : 0;
+    const std::size_t first = whole + i % parts * length;
+    std::size_t end = wholes != nullptr ? whole + wholes[i / parts].count : n;
+    end = end < n ? end : n; // A comparator that is no strict weak order leaves some unwritten.
+    end = end < first + length ? end : first + length;
+    return {in, static_cast<std::uint32_t>(first),
+            static_cast<std::uint32_t>(first < end ? end - first : 0)};
   }
 };
 
-/// Only the first of the two may be none.
+template <class In>
+struct store_group {
+  part_at<In> part;
+  item_group<iter_value<In>>* groups;
+  __host__ __device__ void operator()(std::ptrdiff_t i,
+                                      const candidate<iter_value<In>, std::uint32_t>& best) const {
+    const candidates<In> items = part(static_cast<std::size_t>(i));
+    groups[i] = {best, items.first, items.count};
+  }
+};
+
+/// Chooses between two candidates, of which only the first may have no position.
 template <class Better>
 struct better_present {
   Better choose;
-  std::uint32_t none;
   template <class Candidate>
   __host__ __device__ Candidate operator()(const Candidate& a, const Candidate& b) const {
-    return a.index == none ? b : choose(a, b);
+    return a.index == no_position ? b : choose(a, b);
   }
 };
 
-/// Orders positions by their items.
-template <class In, class Better>
-struct best_first {
-  candidates<In> all;
+template <class Better>
+struct best_group_first {
   Better choose;
-  __host__ __device__ bool operator()(std::uint32_t a, std::uint32_t b) const {
-    return a < all.count && a != b && (b >= all.count || choose(all[a], all[b]).index == a);
+  template <class Group>
+  __host__ __device__ bool operator()(const Group& a, const Group& b) const {
+    if (a.best.index == no_position || a.best.index == b.best.index) return false;
+    return b.best.index == no_position || choose(a.best, b.best).index == a.best.index;
   }
 };
 
-struct store_position {
-  std::uint32_t* positions;
-  template <class Candidate>
-  __host__ __device__ void operator()(std::ptrdiff_t i, const Candidate& best) const {
-    positions[i] = best.index;
+/// As a row, whether each group comes before one of them. As a function, that row for group i.
+template <class Group, class Order>
+struct groups_ahead {
+  const Group* groups;
+  std::size_t count;
+  Order order;
+  Group own{};
+
+  [[nodiscard]] __host__ __device__ std::size_t size() const { return count; }
+  __host__ __device__ unsigned operator[](std::size_t other) const {
+    return order(groups[other], own) ? 1 : 0;
+  }
+  __host__ __device__ groups_ahead operator()(std::size_t i) const {
+    return {groups, count, order, groups[i]};
   }
 };
 
-/// Lists the positions in the groups of the `leaders`, or all positions if that is null.
-struct list_groups {
-  const std::uint32_t* leaders;
-  std::uint32_t* positions;
-  std::uint32_t length;
-  __host__ __device__ void operator()(std::size_t at) const {
-    const auto i = static_cast<std::uint32_t>(at);
-    positions[i] = leaders != nullptr ? leaders[i / length] / length * length + i % length : i;
+template <class Group>
+struct store_by_rank {
+  const Group* groups;
+  Group* sorted;
+  __host__ __device__ void operator()(std::ptrdiff_t i, unsigned rank) const {
+    if (groups[i].count > 0) sorted[rank] = groups[i];
   }
 };
 
-template <class In>
-struct write_entry {
-  candidates<In> all;
-  const std::uint32_t* positions;
-  std::size_t first;
-  candidate<iter_value<In>, std::size_t>* entries;
-  __host__ __device__ void operator()(std::size_t i) const {
-    // A comparator that is no strict weak order may have put none first.
-    const std::uint32_t at = positions[i] < all.count ? positions[i] : 0;
-    entries[i] = {all[at].value, first + at};
-  }
-};
+/// A GPU ranks this many groups against each other sooner than one block would sort them. That many
+/// blocks also fill a large card.
+inline constexpr std::size_t most_ranked_groups = 1024;
 
-struct value_of {
-  template <class Candidate>
-  __host__ __device__ auto operator()(const Candidate& c) const {
-    return c.value;
+/// Returns the groups that are not empty, in order.
+template <class Group, class Order>
+const Group* sort_groups(shard& s, Group* groups, std::size_t count, Order order) {
+  if (s.kind() != device_kind::gpu || count > most_ranked_groups) {
+    sort_on_device(s, count, groups, nullptr, order);
+    return groups;
   }
-};
+  Group* const sorted = s.scratch<Group>(count).data();
+  using row = groups_ahead<Group, Order>;
+  on_backend(s, [&](auto on) {
+    reduce_each_row(on, count, tabulated<row>(row{groups, count, order}), count,
+                    sink<unsigned>(store_by_rank<Group>{groups, sorted}), 0U,
+                    ::cuda::std::plus<>{});
+  });
+  return sorted;
+}
 
-/// Downloads the `k` greatest of `n` items, at most 2^31, whose positions count from `first`.
-template <class In, class Less, class Entry>
-void download_best(shard& s, In in, std::size_t n, std::size_t first, std::size_t k, Less less,
-                   std::vector<Entry>& best) {
-  using local = candidate<iter_value<In>, std::uint32_t>;
+/// Downloads the `k` greatest of `n` items, which are under 2^32, as groups of one.
+template <class In, class Less, class T = iter_value<In>>
+void download_best(shard& s, In in, std::size_t n, std::size_t k, Less less,
+                   std::vector<item_group<T>>& best) {
+  using local = candidate<T, std::uint32_t>;
   using chooser = better<callable<bool, portable_t<Less>>, true, false>;
-  const candidates<In> all{in, 0, static_cast<std::uint32_t>(n)};
-  const best_first<In, chooser> order{all, {returning<bool>(less)}};
+  const chooser choose{returning<bool>(less)};
   best.resize(k = std::min(k, n));
-  const auto length =
-      static_cast<std::uint32_t>(std::sqrt(static_cast<double>(n) / static_cast<double>(k)));
-  std::uint32_t* leaders = nullptr;
-  if (length > 1) {
-    const std::size_t groups = ceil_div(n, length);
-    leaders = s.scratch<std::uint32_t>(groups).data();
+  part_at<In> part{in, nullptr, n, std::max(most_ranked_groups, 16 * k), n};
+  for (std::size_t wholes = 1; part.wholes == nullptr || part.length > 1; wholes = k) {
+    const std::size_t longest = part.length;
+    part.length = ceil_div(longest, part.parts);
+    part.parts = ceil_div(longest, part.length);
+    const std::size_t count = wholes * part.parts;
+    item_group<T>* const groups = s.scratch<item_group<T>>(count).data();
     on_backend(s, [&](auto on) {
-      reduce_each_row(on, groups, tabulated<candidates<In>>(group_at<In>{all, length}), length,
-                      sink<local>(store_position{leaders}), local{{}, all.count},
-                      better_present<chooser>{order.choose, all.count});
+      reduce_each_row(on, count, tabulated<candidates<In>>(part), part.length,
+                      sink<local>(store_group<In>{part, groups}), local{{}, no_position},
+                      better_present<chooser>{choose});
     });
-    sort_on_device(s, groups, leaders, nullptr, order);
+    part.wholes = sort_groups(s, groups, count, best_group_first<chooser>{choose});
+    part.parts = std::max<std::size_t>(most_ranked_groups / 4 / k, 16);
   }
-  const std::size_t listed = length > 1 ? k * length : n;
-  std::uint32_t* const positions = s.scratch<std::uint32_t>(listed).data();
-  launch(s, listed, list_groups{leaders, positions, length});
-  sort_on_device(s, listed, positions, nullptr, order);
-  Entry* const entries = s.scratch<Entry>(k).data();
-  launch(s, k, write_entry<In>{all, positions, first, entries});
-  download(s, best.data(), entries, k);
+  download(s, best.data(), part.wholes, k);
 }
 
 } // namespace yoke::detail::inline YOKE_ABI

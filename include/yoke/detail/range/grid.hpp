@@ -10,26 +10,43 @@
 
 namespace yoke::detail::inline YOKE_ABI {
 
+/// Makes the neighbourhoods of a shard's elements.
 template <class T, std::size_t Axes>
 struct neighbourhood_at {
   grid_shard<T, Axes> grid;
+  const grid_shard<T, Axes>* kept = nullptr; ///< A copy on the device, for those that outlive this.
 
   __host__ __device__ neighbourhood<T, Axes> operator()(std::size_t i) const {
-    return {grid, static_cast<std::ptrdiff_t>(i)};
+    neighbourhood<T, Axes> around(grid.elements.own + i, grid);
+    if (!locate(around, i)) around.near_edge_ = kept;
+    return around;
   }
 
   /// Calls `f` with that neighbourhood, in one branch for an inner element and one for the rest, so
   /// that each is compiled for its own case.
   template <class F>
   __host__ __device__ void visit(std::size_t i, F f) const {
-    neighbourhood<T, Axes> around = (*this)(i);
-    if (around.is_inner_) {
-      around.is_inner_ = true;
-      f(around);
-    } else {
-      around.is_inner_ = false;
-      f(around);
+    neighbourhood<T, Axes> around(grid.elements.own + i, grid);
+    if (locate(around, i)) return f(around);
+    around.near_edge_ = &grid;
+    f(around);
+  }
+
+private:
+  /// Sets its coordinates, and returns whether all that it may read lies in the shard and the
+  /// edges.
+  __host__ __device__ bool locate(neighbourhood<T, Axes>& around, std::size_t i) const {
+    const auto own = static_cast<std::ptrdiff_t>(i);
+    bool is_inner = own >= grid.reach && own + grid.reach < grid.elements.count;
+    auto rest = static_cast<std::size_t>(grid.first + own);
+    for (std::size_t a = Axes - 1; a > 0; --a) {
+      const auto length = static_cast<std::size_t>(grid.length[a]);
+      const std::ptrdiff_t at = around.at_[a] = static_cast<std::ptrdiff_t>(rest % length);
+      rest /= length;
+      is_inner = is_inner && at >= grid.radius[a] && at + grid.radius[a] < grid.length[a];
     }
+    around.at_[0] = static_cast<std::ptrdiff_t>(rest);
+    return is_inner;
   }
 };
 

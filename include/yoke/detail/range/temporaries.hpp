@@ -4,6 +4,8 @@
 #include <yoke/detail/container/all_to_all.hpp>
 #include <yoke/detail/math/positions.hpp>
 
+#include <cuda/std/array>
+
 #include <cstddef>
 #include <vector>
 
@@ -57,14 +59,27 @@ T read_back(shard& s, const T* on_device) {
   return value;
 }
 
-/// Uploads the borders of a partition, for the shard's kernels.
-inline owner_of owners_in(shard& s, const partition& split) {
-  std::vector<std::size_t> ends(split.counts().size());
-  for (std::size_t d = 0; d < ends.size(); ++d)
-    ends[d] = split.offset(d + 1);
-  std::size_t* const there = s.scratch<std::size_t>(ends.size()).data();
-  upload(s, there, ends.data(), ends.size());
-  return {there, ends.size(), s.device(), split.offset(s.device()), ends[s.device()]};
+/// Takes a small value to a device as a kernel's argument, which is quicker than an upload.
+template <class T>
+struct store_value {
+  T* to;
+  T value;
+  __host__ __device__ void operator()(std::size_t /*only*/) const { *to = value; }
+};
+
+/// Puts the borders of a partition on the shard's device, a `Block` at a time.
+template <class Block = ::cuda::std::array<std::size_t, 16>>
+owner_of owners_in(shard& s, const partition& split) {
+  const std::size_t devices = split.counts().size(), d = s.device();
+  Block ends{};
+  Block* const there = s.scratch<Block>(ceil_div(devices, ends.size())).data();
+  for (std::size_t other = 0; other < devices; ++other) {
+    ends[other % ends.size()] = split.offset(other + 1);
+    if ((other + 1) % ends.size() == 0 || other + 1 == devices)
+      launch(s, 1, store_value<Block>{there + other / ends.size(), ends});
+  }
+  return {reinterpret_cast<const std::size_t*>(there), devices, d, split.offset(d),
+          split.offset(d + 1)};
 }
 
 /// Returns a device's own elements.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <yoke/detail/transfer/direct_copies.hpp>
 #include <yoke/detail/transfer/mailboxes.hpp>
 #include <yoke/detail/transfer/peer_reduction.hpp>
 #include <yoke/detail/transfer/pipeline.hpp>
@@ -38,9 +39,10 @@ public:
     auto& boxes = mailboxes_[is_background ? 1 : 0];
     const bool is_reduction = !e.combine_fns.empty() && e.flows[0].sources.size() > 1;
     if (!is_reduction || (e.flows.size() > 1 && e.flows[0].targets.size() == 1)) {
-      if (!boxes.fit(e.flows, small_bytes(static_cast<bool>(meanwhile))))
-        return run_pipeline(e, meanwhile);
-      return boxes.run(e.flows, e.combine_fns, meanwhile);
+      if (boxes.fit(e.flows, small_bytes(static_cast<bool>(meanwhile))))
+        return boxes.run(e.flows, e.combine_fns, meanwhile);
+      return direct_copies::apply(e, links_) ? run_direct(e, meanwhile)
+                                             : run_pipeline(e, meanwhile);
     }
 
     const flow& largest = *std::ranges::max_element(e.flows, {}, bytes_of);
@@ -212,6 +214,24 @@ private:
       reduce_at_root(devices_, links_, f, watched(f, fold, kernels));
       watch(std::move(starts), devices_.record_all(), {&f, 1}, std::move(kernels));
     });
+  }
+
+  void run_direct(const exchange& e, function_ref<void()> meanwhile) {
+    direct_copies copies(devices_, links_, e.flows, unit() * tuning::latencies_for_a_lane);
+    const auto finish = [&] {
+      copies.join();
+      devices_.on_events([&](device&) {
+        if (links_.has(route::direct))
+          watch(std::move(copies.starts), std::move(copies.ends), e.flows, {});
+      });
+    };
+    try {
+      if (meanwhile) meanwhile();
+    } catch (...) {
+      finish();
+      throw;
+    }
+    finish();
   }
 
   static std::vector<std::size_t> owners(const exchange& e, const flow& f,
