@@ -1,11 +1,16 @@
 """Usage: torch_gpu.py timing|probe
+       torch_gpu.py data_parallel PLANNER
 
-Checks the parts of yoke.torch that differ on a GPU. They need no compiled code, so the bundle has
-them as plain files in a package beside this one. Exits with 77 if torch sees no GPU.
+Checks the parts of yoke.torch that differ on a GPU. The bundle has them as plain files in a package
+beside this one. Only data_parallel needs the compiled planner, which it gets as torch_loader.py
+does. Exits with 77 if torch sees no GPU, or if the planner cannot be compiled.
 """
 
+import copy
+import importlib.util
 import sys
 import time
+from pathlib import Path
 
 try:
     import torch
@@ -68,10 +73,52 @@ def check_probe(device: torch.device) -> str:
     return f"{found} samples of {sample >> 20} MiB"
 
 
+class Regression(torch.nn.Module):
+    """Returns an output for each sample, the mean loss, and the size of its part of the batch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(8, 16), torch.nn.Linear(16, 3)
+
+    def forward(self, x: torch.Tensor, *, extra: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+        y = self.second(self.first(x).tanh())
+        return [y, (y - extra["target"]).square().mean(), torch.tensor([len(x)], device=x.device)]
+
+
+def check_data_parallel(device: torch.device, cards: list[int]) -> str:
+    """Outputs and gradients must be those of one device, whatever the split."""
+    from yoke.torch._data_parallel import DataParallel
+
+    torch.manual_seed(0)
+    alone, splits = Regression().to(device, torch.float64), []
+    for shares in None, [3] + [1] * (len(cards) - 1):
+        parallel = DataParallel(copy.deepcopy(alone), cards, shares=shares, reduction="mean")
+        for batch, home in (1, device), (37, device), (64, torch.device("cpu")):
+            x = torch.rand(batch, 8, dtype=torch.float64, device=home, requires_grad=True)
+            target = torch.rand(batch, 3, dtype=torch.float64, device=home)
+            results = []
+            for model, place in (alone, device), (parallel, home):
+                y, loss, sizes = model(x.to(place), extra={"target": target.to(place)})
+                gradients = torch.autograd.grad(loss.mean() + y.sum(), [x, *model.parameters()])
+                results.append([y, loss.mean(), *gradients])
+            torch.testing.assert_close(results[1], results[0])
+            assert sizes.tolist() == parallel.split(batch), f"the cards took {sizes.tolist()}"
+        splits.append(parallel.split(64))
+    return f"the outputs and gradients of one device, with {splits[0]} and {splits[1]} on {cards}"
+
+
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         print("torch sees no GPU")
         sys.exit(77)
-    check = {"timing": check_timing, "probe": check_probe}[sys.argv[1]]
-    results = [check(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+    cards = list(range(torch.cuda.device_count()))
+    if sys.argv[1] == "data_parallel":
+        from torch_loader import compile_planner
+
+        if importlib.util.find_spec("yoke._plan") is None:
+            compile_planner(Path(sys.argv[2]))
+        results = [check_data_parallel(torch.device("cuda", 0), cards if cards[1:] else [0, 0])]
+    else:
+        check = {"timing": check_timing, "probe": check_probe}[sys.argv[1]]
+        results = [check(torch.device("cuda", i)) for i in cards]
     print("result:", "; ".join(results))
