@@ -88,12 +88,13 @@ def loss_of(model: torch.nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
 
 
 def run_step(ddp: DistributedDataParallel, step: yoke.torch.Step) -> list[list[int]]:
-    """Leaves the step's gradients, and returns the samples of each micro-batch."""
+    """Leaves the step's gradients, and returns the samples of each micro-batch but repeats."""
     ddp.zero_grad()
     seen = []
     for batch, weight in step:
         (loss_of(ddp, batch) * weight).backward()
-        seen.append(batch[2].tolist())
+        if weight > 0:
+            seen.append(batch[2].tolist())
     return seen
 
 

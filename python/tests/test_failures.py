@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import pytest
 import torch
-from ranks import loss_of, make_data, make_ddp, on_ranks, outcomes, run_step, with_sync_norm
+from ranks import make_data, make_ddp, on_ranks, outcomes, run_step, with_sync_norm
 
 import yoke
 
@@ -37,38 +37,21 @@ def test_ranks_that_disagree_are_all_refused(odd: dict, words: str) -> None:
     expect(outcomes(2, construct, odd), yoke.InvalidArgument, words)
 
 
-def leave(rank: int, how: str, at: int, has_sync_norm: bool = False) -> None:
-    # BatchNorm's buffers add a broadcast to the forward pass.
-    ddp = with_sync_norm() if has_sync_norm else make_ddp(torch.nn.BatchNorm1d(8))
+def leave(rank: int, how: str) -> None:
+    ddp = make_ddp(torch.nn.BatchNorm1d(8))  # Its buffers add a broadcast to the forward pass.
     loader = yoke.torch.Loader(ddp, make_data(64), 16, 4, shares=[1, 1])
     for _ in range(2):
         for number, step in enumerate(loader):
-            mine = how if rank == 1 and number == at else ""
-            if mine == "skips the step":
-                continue
-            if mine == "leaves the loop before":
+            if rank == number == 1 and how == "before a step":
                 break
-            for index, (batch, weight) in enumerate(step):
-                if mine == "breaks at once" or (mine == "breaks later" and index == 1):
-                    break
-                loss = loss_of(ddp, batch) * weight
-                if mine != "skips backward" or index == 0:
-                    loss.backward()
-            if mine == "leaves the loop after":
+            run_step(ddp, step)
+            if rank == number == 1:
                 break
 
 
-@pytest.mark.parametrize("at", [0, 1, 2])  # DDP rebuilds its buckets in the second step.
-@pytest.mark.parametrize(
-    "how", ["breaks at once", "breaks later", "skips backward", "skips the step"]
-)
-def test_leaving_a_step_is_an_error_on_every_rank(how: str, at: int) -> None:
-    expect(outcomes(2, leave, how, at), yoke.Error, f"rank 1 left step {at}")
-
-
-@pytest.mark.parametrize("how", ["leaves the loop before", "leaves the loop after"])
+@pytest.mark.parametrize("how", ["before a step", "after a step"])
 def test_leaving_the_loop_alone_is_an_error_on_every_rank(how: str) -> None:
-    expect(outcomes(2, leave, how, 1), yoke.Error, "rank 1 left the loop")
+    expect(outcomes(2, leave, how), yoke.Error, "rank 1 left the loop")
 
 
 def leave_together(_rank: int) -> list[int]:
@@ -105,23 +88,15 @@ def test_a_sample_that_cannot_be_read_stops_every_rank(options: dict) -> None:
     expect([second], OSError, "damaged")
 
 
-def passes_with_sync_norm(_rank: int, limit: int) -> list[int]:
+def without_a_forward_pass(rank: int) -> None:
     ddp = with_sync_norm()
-    loader = yoke.torch.Loader(ddp, make_data(32), 16, limit, shares=[3, 1])
-    return [len(run_step(ddp, step)) for step in loader]
+    for number, step in enumerate(yoke.torch.Loader(ddp, make_data(64), 16, 4)):
+        if (rank, number) != (1, 1):
+            run_step(ddp, step)
 
 
-def test_sync_batch_norm_gets_equal_numbers_of_micro_batches() -> None:
-    assert on_ranks(2, passes_with_sync_norm, 6) == [[2, 2]] * 2
-    results = outcomes(2, passes_with_sync_norm, 2)
-    expect(results, yoke.InvalidArgument, "shares [12, 4] make [6, 4]")
-
-
-@pytest.mark.parametrize(
-    "how", ["breaks at once", "breaks later", "skips backward", "skips the step"]
-)
-def test_leaving_a_step_is_an_error_with_sync_batch_norm_too(how: str) -> None:
-    expect(outcomes(2, leave, how, 1, True), yoke.Error, "rank 1 left step 1")
+def test_sync_batch_norm_needs_every_forward_pass() -> None:
+    expect(outcomes(2, without_a_forward_pass), yoke.Error, "leave out only backward()")
 
 
 def test_a_sample_that_cannot_be_read_stops_sync_batch_norm_too() -> None:
@@ -173,7 +148,7 @@ def test_a_state_of_version_1_opens() -> None:
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "from a newer yoke"),
+        ({"version": 3}, "from a newer yoke"),
         ({"step": -1}, "damaged"),
         ({"global_batch": 8}, "the state has global_batch=8, and this Loader has 16"),
         ({"speeds": "speeds"}, "yoke-speeds"),

@@ -12,21 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 import yoke
 
-UNEVEN = {"samples": 32, "limit": 4, "shares": [3, 1]}  # Three passes, and one.
+UNEVEN = {"samples": 32, "limit": 4, "shares": [3, 1]}  # Three passes.
 ONE_PASS = {"samples": 32, "shares": [3, 1]}
-IDLE = {"samples": 33, "shares": [3, 1]}  # The last batch leaves a rank with nothing.
+IDLE = {"samples": 33, "shares": [3, 1]}  # The last batch leaves a rank only a repeat.
 
 MISTAKES = [
     ("steps inside", UNEVEN, "optimizer.step() after"),
-    ("steps inside", IDLE, "optimizer.step() after"),
     ("updates by hand inside", UNEVEN, "optimizer.step() after"),
-    ("updates by hand inside", IDLE, "optimizer.step() after"),
     ("clears first", UNEVEN, "zero_grad() before"),
-    ("clears first", IDLE, "zero_grad() before"),
     ("clears first", UNEVEN | {"bucket_view": True}, "zero_grad() before"),
     ("zeroes before backward", UNEVEN, "zero_grad() before"),
     ("clips inside", UNEVEN, "clip after"),
-    ("clips inside", IDLE, "clip after"),
     ("calls the model", UNEVEN, "as in ddp(x)"),
     ("calls the model", ONE_PASS, "as in ddp(x)"),
     ("calls the model", UNEVEN | {"sync_norm": True}, "as in ddp(x)"),
@@ -38,6 +34,10 @@ HARMLESS = [
     ("steps inside", ONE_PASS),
     ("clears first", ONE_PASS),
     ("clips inside", ONE_PASS),
+    ("steps inside", IDLE),
+    ("updates by hand inside", IDLE),
+    ("clears first", IDLE),
+    ("clips inside", IDLE),
     ("calls forward", UNEVEN),
     ("calls the model without gradients", UNEVEN),
     ("steps another optimizer", UNEVEN),

@@ -11,9 +11,10 @@ from ranks import Clock, make_data, make_ddp, on_ranks, run_step, with_sync_norm
 from torch.nn.parallel import DistributedDataParallel
 
 import yoke
+from yoke.torch._epochs import Epochs
 from yoke.torch._exchange import Stage, Status
 from yoke.torch._report import explain
-from yoke.torch._schedule import Epochs, Schedule
+from yoke.torch._schedule import Schedule
 from yoke.torch._split import Limits
 
 
@@ -84,7 +85,7 @@ def test_the_report_says_when_a_card_is_not_worth_its_all_reduce(
         lambda _, rank, n: n * (1 + 2 * rank) * 1e-3, 20, all_reduce, limits=(50, 256)
     )
     report = explain(schedule)
-    assert [(rank.samples, rank.micro_batches) for rank in report.ranks] == [(192, 4), (64, 1)]
+    assert [(rank.samples, rank.micro_batches) for rank in report.ranks] == [(192, 4), (64, 4)]
     assert (report.seconds, report.efficiency) == pytest.approx((0.192 + all_reduce, 1))
     assert "3.0x faster" in str(report)
     assert ("With only rank 0, a step should take 65%" in str(report)) == advised
@@ -174,7 +175,7 @@ def test_shares_are_evened_out_until_ranks_make_as_many_passes(smallest: int) ->
         equal = -(-sum(shares) // len(shares))
         split = Limits([None] * len(shares), equal, smallest).even_out(shares)
         sizes = [size for rank in range(len(shares)) for size in split.sizes(rank)]
-        assert len(set(split.passes)) == 1
+        assert len(set(split.filled)) == 1
         assert sum(sizes) == sum(shares) and smallest <= min(sizes) <= max(sizes) <= equal
 
 

@@ -103,7 +103,7 @@ def test_weights_are_those_of_one_process(options: list[dict]) -> None:
 def test_fixed_shares_are_kept() -> None:
     results = on_ranks(3, train, [{"shares": [2, 1, 1], "limit": 5}] * 3)
     check(results, batches_of(results))
-    assert [[len(b) for b in result["seen"][0]] for result in results] == [[4, 4], [4], [4]]
+    assert [[len(b) for b in result["seen"][0]] for result in results] == [[4, 4], [2, 2], [2, 2]]
 
 
 @pytest.mark.parametrize("steps", [STEPS, 10])

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,8 @@ from torch.utils.data import (
     get_worker_info,
 )
 
+from ._epochs import Epochs
 from ._random import Source, preserved_sources, seed_sources, sources
-from ._schedule import Epochs
 from ._split import Split
 
 
@@ -130,28 +131,44 @@ class Feed:
         """Drops what was prefetched, and ends the workers unless they are persistent."""
         self._batches = None
 
-    def fetch(self, step: int, splits: dict[int, Split], rank: int, seed: int) -> list[Any]:
+    def close(self) -> None:
+        self.reset()
+        self._loader._iterator = None  # It holds persistent workers.
+
+    def fetch(
+        self,
+        step: int,
+        order: Callable[[], torch.Tensor],
+        splits: dict[int, Split],
+        rank: int,
+        seed: int,
+    ) -> list[Any]:
         """Returns the micro-batches of the step after the last, or of any step after `reset`."""
         if self._batches is None:
-            self._requests.make = lambda: _requests_from(step, self._epochs, splits, rank, seed)
+            self._requests.make = partial(
+                _requests_from, step, self._epochs, order(), splits, rank, seed
+            )
             self._worker_seeds.manual_seed(hash((seed, step, rank)))
             self._batches = iter(self._loader)
         return next(batches for batches in self._batches if batches is not None)
 
 
 def _requests_from(
-    first_step: int, epochs: Epochs, splits: dict[int, Split], rank: int, seed: int
+    first_step: int,
+    epochs: Epochs,
+    order: torch.Tensor,
+    splits: dict[int, Split],
+    rank: int,
+    seed: int,
 ) -> Iterator[_Request | None]:
     """Yields None to a DataLoader that would prefetch a step whose shares are not fixed yet."""
     epoch = first_step // epochs.steps
-    order = epochs.order(epoch)
     for step in range(first_step, (epoch + 1) * epochs.steps):
         while step not in splits:
             yield None
-        shares, sizes = splits[step].shares, splits[step].sizes(rank)
-        first = epochs.batch(step).start + sum(shares[:rank])
-        own = torch.split(order[first : first + shares[rank]], sizes) if sizes else ()
-        yield _Request(seed + first, [batch.tolist() for batch in own])
+        split, batch = splits[step], epochs.batch(step)
+        first = batch.start + sum(split.shares[:rank])
+        yield _Request(seed + first, split.cut(order[batch.start : batch.stop].tolist(), rank))
 
 
 class _Requests:

@@ -1,11 +1,77 @@
-"""The collectives that a step adds to DDP's own."""
+"""All that a Loader knows of DistributedDataParallel."""
 
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.nn.modules.batchnorm import _NormBase
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from ._model import Model
+from ._norms import broadcast_statistics
+
+
+class DDPModel(Model):
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        super().__init__(ddp, ddp.module, ddp.process_group)
+        self._ddp = ddp
+        self.in_lockstep |= ddp.static_graph
+        self.has_gradient_views = ddp.gradient_as_bucket_view
+
+    def no_sync(self) -> AbstractContextManager[object]:
+        """A static graph fails under `no_sync`. Averaging after each pass gives the same sum."""
+        return nullcontext() if self._ddp.static_graph else self._ddp.no_sync()
+
+    def mute(self, stack: ExitStack) -> None:
+        super().mute(stack)
+        if self._ddp.find_unused_parameters and not self._ddp.static_graph:
+            for p in self.trainable():
+                if p.grad is None:  # Zeros would count as a use, and the parameter would decay.
+                    stack.enter_context(p.register_post_accumulate_grad_hook(_drop_if_dense))  # type: ignore[no-untyped-call, unused-ignore]
+
+    def is_in_wrapper(self) -> bool:
+        return DistributedDataParallel._active_ddp_module is self._ddp
+
+    def needs_call_for_each_backward(self) -> bool:
+        return self._ddp.require_backward_grad_sync and not self._ddp.static_graph
+
+    def may_communicate_in_forward(self) -> bool:
+        return bool(getattr(self._ddp, "modules_buffers", ())) or not self._ddp._has_rebuilt_buckets
+
+    def will_reduce(self) -> bool:
+        return self._ddp.require_backward_grad_sync
+
+    def join_forward(self) -> None:
+        with self._ddp.no_sync():
+            self._empty_forward()
+
+    def join_backward(self) -> None:
+        for module in self.module.modules():
+            is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+            if is_sparse and (weight := module.weight).requires_grad and weight.grad is None:
+                weight.grad = _empty_rows(weight)  # type: ignore[arg-type, unused-ignore]
+        self._ddp.require_forward_param_sync = False  # This step's buffers have been broadcast.
+        with torch.enable_grad():
+            self._empty_forward().backward()  # type: ignore[no-untyped-call, unused-ignore]
+
+    def keep_statistics(self, micro_batches: list[int]) -> None:
+        """DDP keeps rank 0's running statistics, which are noisy if its micro-batches are small."""
+        best = micro_batches.index(max(micro_batches))
+        is_better = micro_batches[best] >= 2 * micro_batches[0]
+        if is_better and self.has_local_norm and self._ddp.broadcast_buffers:
+            broadcast_statistics(self.module, best, self._ddp.process_group)
+
+    def _empty_forward(self) -> torch.Tensor:
+        attributes = vars(self.module)
+        own_forward = attributes.get("forward")
+        attributes["forward"] = lambda *_: _NoGradients.apply(*self.parameters)  # type: ignore[no-untyped-call, unused-ignore]
+        try:
+            output: torch.Tensor = self._ddp(None)  # With device_ids, DDP needs an input to move.
+            return output
+        finally:
+            del attributes["forward"]
+            if own_forward is not None:
+                attributes["forward"] = own_forward
 
 
 class _NoGradients(torch.autograd.Function):
@@ -20,29 +86,13 @@ class _NoGradients(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def reduce_nothing(ddp: DistributedDataParallel, parameters: list[torch.Tensor]) -> None:
-    """Makes a pass that adds to no gradient, so that DDP joins the other ranks' collectives."""
-    attributes = vars(ddp.module)
-    own_forward = attributes.get("forward")
-    attributes["forward"] = lambda *_: _NoGradients.apply(*parameters)  # type: ignore[no-untyped-call, unused-ignore]
-    try:
-        with torch.enable_grad():
-            ddp(None).backward()  # With device_ids, DDP needs an input to move.
-    finally:
-        del attributes["forward"]
-        if own_forward is not None:
-            attributes["forward"] = own_forward
+def _drop_if_dense(parameter: torch.Tensor) -> None:
+    if parameter.grad is not None and not parameter.grad.is_sparse:
+        parameter.grad = None
 
 
-def broadcast_running_statistics(ddp: DistributedDataParallel, source: int) -> None:
-    """Gives every rank the norms' buffers of rank `source`, before DDP broadcasts rank 0's."""
-    by_type: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
-    for module in ddp.modules():
-        if isinstance(module, _NormBase) and module.training:
-            for buffer in module.buffers(recurse=False):
-                by_type.setdefault((buffer.dtype, buffer.device), []).append(buffer)
-    for buffers in by_type.values():
-        flat = torch.cat([buffer.flatten() for buffer in buffers])
-        dist.broadcast(flat, dist.get_global_rank(ddp.process_group, source), ddp.process_group)
-        parts = flat.split([buffer.numel() for buffer in buffers])  # type: ignore[no-untyped-call, unused-ignore]
-        torch._foreach_copy_(buffers, [p.view_as(b) for p, b in zip(parts, buffers, strict=True)])
+def _empty_rows(weight: torch.Tensor) -> torch.Tensor:
+    """DDP needs a sparse gradient to exist on every rank."""
+    rows = torch.empty(1, 0, dtype=torch.int64, device=weight.device)
+    values = weight.new_empty(0, *weight.shape[1:])
+    return torch.sparse_coo_tensor(rows, values, weight.shape, check_invariants=False)

@@ -1,17 +1,13 @@
-"""The small all-gathers that keep the ranks in step. They use gloo, and so never touch a GPU."""
+"""The small all-gathers that keep the ranks in step."""
 
 from collections import deque
 from enum import IntEnum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from ..errors import Error
-
-T = TypeVar("T")
-
-GROUP_DESCRIPTION = "yoke"
+from ._group import Group
 
 
 class Stage(IntEnum):
@@ -20,11 +16,12 @@ class Stage(IntEnum):
     FORWARD = auto()
     BACKWARD = auto()
     ENDS = auto()
+    MEAN = auto()
     LEFT_LOOP = auto()
     CHANGED_WEIGHTS = auto()
     CHANGED_GRADIENTS = auto()
-    BYPASSED_DDP = auto()
-    LEFT_STEP = auto()
+    BYPASSED_WRAPPER = auto()
+    CANNOT_READ = auto()
 
 
 _MISTAKES = {
@@ -32,10 +29,9 @@ _MISTAKES = {
     "so the ranks would drift apart. Call optimizer.step() after that loop.",
     Stage.CHANGED_GRADIENTS: "cleared or changed the gradients inside the loop over the "
     "micro-batches of step {}. Call zero_grad() before that loop, and clip after it.",
-    Stage.BYPASSED_DDP: "ran a backward pass in step {} that DistributedDataParallel did not "
-    "all-reduce. Call the wrapper, as in ddp(x), before each backward(), and not the model in it.",
-    Stage.LEFT_STEP: "left step {} before its last backward(), so the gradients of that step are "
-    "incomplete.",
+    Stage.BYPASSED_WRAPPER: "ran a backward pass in step {} whose gradients were not reduced. Call "
+    "the wrapper, as in ddp(x), before each backward(), and not the model in it.",
+    Stage.CANNOT_READ: "left step {}, because it could not read its samples.",
 }
 
 
@@ -45,10 +41,19 @@ class Status(NamedTuple):
     stage: float
     step: float
     check: float = 0  # A checksum of the shares that were planned.
-    tokens: float = 0
     seed: float = 0  # For the epoch's random augmentation.
     fits: float = 0  # The largest micro-batch that memory is known to allow.
-    timed_step: float = -1  # The step that the other fields describe.
+    samples: float = 0  # In a stream's next batch.
+    is_last: float = 0  # Whether that batch ends the stream.
+    total: float = 0  # Of tokens, or of weighted values.
+    weight: float = 0  # Of those values.
+    has_called: float = 0  # Whether the rank has called the wrapper in this step.
+    trains: float = 0  # Whether it did so with gradients enabled, or ran a backward pass.
+    reduces: float = 0  # Whether the last pass reduces the gradients.
+    backwards: float = 0  # The micro-batches that had a backward pass.
+    missed: float = 0  # Those that needed one, and had none.
+    has_finished: float = 0
+    timed_step: float = -1  # The step that the other fields describe, counted as steps began.
     busy: float = 0
     in_sync_norm: float = 0
     waiting: float = 0
@@ -56,22 +61,11 @@ class Status(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        ranks = dist.get_process_group_ranks(group)
-        is_part = len(ranks) < dist.get_world_size()
-        self._group = dist.new_group(
-            ranks, backend="gloo", use_local_synchronization=is_part, group_desc=GROUP_DESCRIPTION
-        )
-        self.size = len(ranks)
-        self.rank = dist.get_rank(self._group)
-        self._pending: deque[tuple[Any, list[torch.Tensor]]] = deque()
-        self._failure = ""
+    def __init__(self, group: Group) -> None:
+        self.group, self.size, self.rank = group, group.size, group.rank
+        self.failure = ""
         self.late_mistake: Status | None = None  # It goes in place of this rank's next status.
-
-    def all_gather_object(self, mine: T) -> list[T]:
-        everyone = [mine] * self.size
-        dist.all_gather_object(everyone, mine, group=self._group)
-        return everyone
+        self._pending: deque[tuple[Any, list[torch.Tensor]]] = deque()
 
     def all_gather(self, status: Status) -> list[Status]:
         self.wait()
@@ -80,22 +74,30 @@ class Exchange:
 
     def start(self, status: Status) -> None:
         """Starts an all-gather, and does not wait for it."""
-        if self._failure:
-            return
-        mine = torch.tensor(self.late_mistake or status, dtype=torch.float64, device="cpu")
-        rows = [torch.empty_like(mine) for _ in range(self.size)]
-        self._pending.append((dist.all_gather(rows, mine, group=self._group, async_op=True), rows))
+        if not self.failure:
+            mine = torch.tensor(self.late_mistake or status, dtype=torch.float64, device="cpu")
+            self._pending.append(self.group.start_all_gather(mine))
+
+    def finish(self) -> list[Status]:
+        """Waits for what was started, and returns the last result, even if ranks disagree."""
+        statuses = []
+        while self._pending and not self.failure:
+            work, rows = self._pending.popleft()
+            try:
+                if work is not None:
+                    work.wait()
+            except RuntimeError as problem:
+                self.failure = f"another rank has ended, or does not answer: {problem}"
+                return []
+            statuses = [Status(*row.tolist()) for row in rows]
+            self.failure = _disagreement(statuses)
+        return statuses
 
     def wait(self) -> list[Status]:
-        """Waits for what was started, and returns the last result. Raises once ranks disagree."""
-        statuses = []
-        while self._pending and not self._failure:
-            work, rows = self._pending.popleft()
-            work.wait()
-            statuses = [Status(*row.tolist()) for row in rows]
-            self._failure = _disagreement(statuses)
-        if self._failure:
-            raise Error(f"yoke: {self._failure} To go on, make a new Loader on every rank.")
+        """As `finish`, but raises once ranks disagree."""
+        statuses = self.finish()
+        if self.failure:
+            raise Error(f"yoke: {self.failure} To go on, make a new Loader on every rank.")
         return statuses
 
 
@@ -106,18 +108,23 @@ def _disagreement(statuses: list[Status]) -> str:
             if status.stage == stage:
                 return f"rank {rank} {mistake.format(int(status.step))}"
     for rank, status in enumerate(statuses):
-        if status.stage == Stage.LEFT_LOOP and any(s.stage != status.stage for s in statuses):
+        if all(s.stage == status.stage for s in statuses):
+            break
+        if status.stage == Stage.LEFT_LOOP:
             return f"rank {rank} left the loop before step {status.step:.0f}, and others went on."
+        if status.stage == Stage.MEAN:
+            return f"rank {rank} called step.mean(), and others did not. Every rank must call it."
     for rank, status in enumerate(statuses):
         if status.step != first.step:
             return (
                 f"rank 0 is at step {first.step:.0f} and rank {rank} at step {status.step:.0f}. "
-                "Every rank must load the same state."
+                "Every rank must load the same state, and set the same epoch."
             )
         if status.stage != first.stage:
             return (
-                f"ranks 0 and {rank} ran different passes in step {status.step:.0f}. With "
-                "SyncBatchNorm, every micro-batch needs a forward and a backward pass."
+                f"ranks 0 and {rank} ran different passes in step {status.step:.0f}. This model "
+                "communicates in each pass, as with SyncBatchNorm or static_graph, so call it on "
+                "every micro-batch. To skip a step, leave out only backward()."
             )
         if status.check != first.check:
             return f"the policies of ranks 0 and {rank} gave different shares."

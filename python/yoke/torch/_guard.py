@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import torch
 
@@ -11,27 +10,27 @@ from ._hooks import ModelHooks
 
 
 class Guard:
-    """It refuses only what does harm: ranks differ in their numbers of passes, and may make none.
+    """It refuses only what does harm, which is a change between two micro-batches.
 
     To stay cheap it watches one parameter, the one whose gradient came last.
     """
 
     def __init__(self, hooks: ModelHooks) -> None:
         self.mistake: Stage | None = None
-        self.is_through_ddp = False  # Whether DDP expects the gradients that come now.
+        self.is_through_wrapper = False  # Whether it expects the gradients that come now.
         self.has_stray_gradients = False
         self._hooks = hooks
-        self._since_ddp_call: set[torch.Tensor] = set()
-        self._may_update, self._is_last = True, False
+        self._since_call: set[torch.Tensor] = set()
+        self._may_update = True
         self._versions: tuple[int, int | None] | None = None
 
     @contextmanager
-    def watching(self, is_first: bool, is_last: bool, has_idle_rank: bool) -> Iterator[None]:
+    def watching(self, is_first: bool, is_last: bool) -> Iterator[None]:
         """Watches one micro-batch."""
-        self.is_through_ddp, self._versions = False, None
-        self._may_update, self._is_last = is_last and not has_idle_rank, is_last
+        self.is_through_wrapper, self._versions = False, None
+        self._may_update = is_last
         with ExitStack() as stack:
-            if not is_first or has_idle_rank:
+            if not is_first:
                 self._expect_same_gradient(stack)
             yield
         self._may_update, may_have_updated = True, self._may_update
@@ -44,29 +43,27 @@ class Guard:
         elif _gradient_version(watched) != gradient:
             self.mistake = Stage.CHANGED_GRADIENTS
 
-    def on_ddp_forward(self) -> None:
-        self.is_through_ddp = True
-        self._since_ddp_call.clear()
+    def on_wrapper_call(self) -> None:
+        self.is_through_wrapper = True
+        self._since_call.clear()
 
     def on_gradient(self, parameter: torch.Tensor) -> None:
-        ddp = self._hooks.ddp
-        is_repeat = parameter in self._since_ddp_call
-        if is_repeat and ddp.require_backward_grad_sync and not ddp.static_graph:
-            self.is_through_ddp = False  # DDP all-reduces one backward pass for each call.
-        self._since_ddp_call.add(parameter)
-        self.has_stray_gradients = not self.is_through_ddp
+        is_repeat = parameter in self._since_call
+        if is_repeat and self._hooks.model.needs_call_for_each_backward():
+            self.is_through_wrapper = False
+        self._since_call.add(parameter)
+        self.has_stray_gradients = not self.is_through_wrapper
         if self._may_update:
             return
-        note_versions = partial(self._note_versions, parameter)
-        if self._is_last:  # DDP writes the gradients in a callback, and this one must follow that.
+        if self._hooks.model.in_lockstep:  # The wrapper may write the gradients in a callback.
             queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(partial(queue, note_versions))
+            queue(lambda: queue(lambda: self._note_versions(parameter)))
         else:
-            note_versions()
+            self._note_versions(parameter)
 
     def on_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         stepped = (p for group in optimizer.param_groups for p in group["params"])
-        if not self._may_update and not set(self._hooks.parameters).isdisjoint(stepped):
+        if not self._may_update and not set(self._hooks.model.parameters).isdisjoint(stepped):
             self.mistake = Stage.CHANGED_WEIGHTS
 
     def _note_versions(self, parameter: torch.Tensor) -> None:
@@ -78,7 +75,7 @@ class Guard:
         if watched is None or not watched.requires_grad or watched.grad is None:
             return
         before = _gradient_version(watched)
-        shares_version = self._hooks.ddp.gradient_as_bucket_view  # With its whole bucket.
+        shares_version = self._hooks.model.has_gradient_views
 
         def check(_: torch.Tensor) -> None:
             now = _gradient_version(watched)

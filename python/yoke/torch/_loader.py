@@ -3,44 +3,49 @@
 import dataclasses
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset, IterableDataset
 
 from .._plan import DeviceInfo, FixedWeights, ThroughputWeighted
 from .._policy import Policy
-from ..errors import InvalidArgument
+from ..errors import Error, InvalidArgument
+from ._arguments import adapter_of, check, check_agreement, count_samples
 from ._clock import Mark, StepClock
 from ._data import Feed, subset_checksum
+from ._epochs import Epochs, decode_order, sampled_order
 from ._exchange import Exchange, Stage, Status
+from ._group import Group
 from ._hooks import ModelHooks
-from ._memory import MemoryGauge
+from ._memory import MemoryGauge, describe
+from ._position import Position
 from ._report import Report, explain
-from ._schedule import Epochs, Schedule
+from ._run import StepRun
+from ._schedule import Schedule
 from ._split import Limits, Split
-from ._step import Step, StepRun
+from ._step import Step
+from ._stream import Stream
+from ._weights import Weights, weigh
 
-_STATE_VERSION = 1
-_OWN_OPTIONS = {"batch_size", "sampler", "batch_sampler", "in_order"}
 _SUBSET = "the indices of a Subset (give random_split a seeded generator), by their checksum"
 
 
 class Loader:
-    """Gives each rank of a DistributedDataParallel model a share of each batch, by its speed.
+    """Gives each rank of a model a share of each batch, by its speed.
 
     Every rank makes one with the same arguments, but for `limit` and the DataLoader's options. If
     they differ, or one is bad, every rank raises InvalidArgument.
 
     Args:
+        model: A DistributedDataParallel model, a bare model in one process, or None until `bind`.
+        dataset: One that is read by index, or an IterableDataset, which only rank 0 reads.
         global_batch: The samples in a step, over all ranks.
         limit: The most samples that this rank takes at a time. More run as micro-batches. By
             default it is the equal share, until a GPU has shown that it has room for more. Fixed
             `shares` have no default limit.
+        sampler: Gives the whole order of an epoch, in place of `shuffle` and `seed`.
         shares: Fixed proportions, one for each rank, in place of measured speeds.
         policy: Any of yoke's policies or your own, in place of ThroughputWeighted.
         min_share: The fewest samples that a rank gets. It is 2, or 0 if `shares` are given.
@@ -50,11 +55,12 @@ class Loader:
 
     def __init__(
         self,
-        ddp: DistributedDataParallel,
+        model: torch.nn.Module | None,
         dataset: Dataset[Any],
         global_batch: int,
         limit: int | None = None,
         *,
+        sampler: Iterable[int] | None = None,
         shares: Sequence[float] | None = None,
         policy: Policy | None = None,
         min_share: int | None = None,
@@ -64,243 +70,287 @@ class Loader:
         drop_last: bool = False,
         **options: Any,  # noqa: ANN401
     ) -> None:
-        ddp = getattr(ddp, "_orig_mod", ddp)  # As torch.compile wraps it.
-        if not isinstance(ddp, DistributedDataParallel):
-            raise InvalidArgument("yoke: a Loader needs a model in DistributedDataParallel.")
-        self._tokens = tokens
-        self._exchange = Exchange(ddp.process_group)
-        self._hooks = ModelHooks(ddp)
-        self._memory = MemoryGauge(self._hooks.device)
+        self._limit, self._sampler, self._weights = limit, sampler, Weights(tokens)
         self._min_share = (2 if shares is None else 0) if min_share is None else min_share
-        self._position = 0  # The steps that have ended, over all epochs.
-        self._seeds: dict[int, int] = {}  # For random augmentation, of the current epoch only.
+        self._at = Position()
+        self._shares: list[int] = []  # From a state, until there is a schedule.
+        self._is_bound = self._is_closed = self._is_last = False
         self._running: Callable[[], Generator[Step, None, None] | None] = lambda: None
+        self._latest: Callable[[], StepRun | None] = lambda: None
+        self._settings: dict[str, Any] | str
+        self._feed: Feed | Stream
         try:
-            if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
-                raise ValueError("the data set must have a length, and be read by index.")
-            self._epochs = Epochs(len(dataset), global_batch, seed, shuffle, drop_last)
-            _check(self._epochs, limit, self._min_share, options)
+            samples = count_samples(dataset, sampler)
+            self._epochs = Epochs(samples, global_batch, seed, shuffle, drop_last)
+            check(self._epochs, limit, self._min_share, options)
             if shares is not None and policy is not None:
                 raise ValueError("give shares or a policy, and not both.")
-            chosen = policy or (ThroughputWeighted() if shares is None else FixedWeights(shares))
-            self._feed = Feed(dataset, self._epochs, options)
-            settings = dataclasses.asdict(self._epochs) | {
-                "shares": getattr(chosen, "values", None) if shares is not None else None,
-                "policy": type(chosen).__name__,
+            self._policy: Policy = policy or (
+                ThroughputWeighted() if shares is None else FixedWeights(shares)
+            )
+            if isinstance(dataset, IterableDataset):
+                self._source, self._feed = "stream", Stream(dataset, self._epochs, options)
+            else:
+                self._source = "index" if sampler is None else "sampler"
+                self._feed = Feed(dataset, self._epochs, options)
+            self._settings = dataclasses.asdict(self._epochs) | {
+                "the source of the order": self._source,
+                "shares": getattr(self._policy, "values", None) if shares is not None else None,
+                "policy": type(self._policy).__name__,
                 "min_share": self._min_share,
                 "the use of tokens": tokens is not None,
                 _SUBSET: subset_checksum(dataset),
             }
-            mine: Any = settings, limit, self._feed.prefetched_steps, _name(self._hooks.device)
         except (TypeError, ValueError) as problem:
-            mine = str(problem)
-        everyone = _agreed(self._exchange.all_gather_object(mine))
-        self._lag = max(rank[2] for rank in everyone)
-        self._devices = [DeviceInfo(r[3], uuid=f"{r[3]}@{i}") for i, r in enumerate(everyone)]
-        self._has_local_norm = any(
-            isinstance(m, _BatchNorm) and m not in self._hooks.sync_norms for m in ddp.modules()
-        )
-        equal_share = -(-len(self._epochs.batch(0)) // len(everyone))
+            if model is None:
+                raise InvalidArgument(f"yoke: {problem}") from problem
+            self._settings = str(problem)
+        if model is not None:
+            self.bind(model)
+
+    def bind(self, model: torch.nn.Module) -> None:
+        """Gives a model to a Loader that was made with None. Every rank must call it."""
+        if self._is_bound or self._is_closed:
+            raise InvalidArgument("yoke: this Loader has had a model already. Make a new one.")
+        adapter = adapter_of(model)
+        group = Group(adapter.group)
+        check_agreement(group.all_gather_object(self._settings))
+        lag = self._feed.prefetched_steps if isinstance(self._feed, Feed) else 0
+        mine = self._limit, lag, *describe(adapter.device)
+        limits, lags, names, memories = zip(*group.all_gather_object(mine), strict=True)
+        self._devices = [
+            DeviceInfo(name, memories[rank], uuid=f"{name}@{rank}")
+            for rank, name in enumerate(names)
+        ]
+        whole = len(self._epochs.batch(0))
         self._limits = Limits(
-            [rank[1] for rank in everyone],
-            default=global_batch if isinstance(chosen, FixedWeights) else equal_share,
-            smallest=2 if self._has_local_norm and not self._hooks.sync_norms else 1,
-            all_alike=bool(self._hooks.sync_norms),
+            list(limits),
+            default=whole if isinstance(self._policy, FixedWeights) else -(-whole // group.size),
+            smallest=2 if adapter.has_local_norm else 1,
         )
-        self._restart(chosen)
-        for step in (0, self._epochs.steps - 1):
-            self._check_passes(self._schedule.split_of(len(self._epochs.batch(step))))
+        self._lag: int = max(lags)
+        self._exchange, self._hooks = Exchange(group), ModelHooks(adapter)
+        self._memory = MemoryGauge(adapter.device)
+        self._restart()
+        self._schedule.split_of(whole)  # Shares that do not suit the ranks raise here.
+        self._is_bound = True
+        weakref.finalize(self, self._hooks.remove)
 
     def __len__(self) -> int:
         """Returns the number of steps in an epoch."""
+        if self._epochs.samples is None:
+            raise TypeError("yoke: this Loader has no length, since its IterableDataset has none.")
         return self._epochs.steps
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def epoch(self) -> int:
         """The epoch that the next step is in, from 0."""
-        return self._position // len(self)
+        return self._at.epoch
 
     def __iter__(self) -> Iterator[Step]:
         """Yields the steps that are left in this epoch. Each epoch has an order of its own."""
+        if self._is_closed:
+            raise Error("yoke: this Loader is closed.")
+        if not self._is_bound:
+            raise Error("yoke: this Loader has no model yet. Call bind(model) on every rank.")
         self._stop()
         steps = self._steps()
         self._running = weakref.ref(steps)
         return steps
 
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next loop start at that epoch's first step. Every rank must call it."""
+        if not isinstance(epoch, int) or epoch < 0:
+            raise InvalidArgument(f"yoke: the epoch is {epoch!r}, but must be an int from 0.")
+        self._stop()
+        self._feed.reset()
+        self._at = self._at.start_of(epoch, self._epochs)
+
+    def close(self) -> None:
+        """Frees the workers, the hooks and the gloo group, as dropping the Loader does too."""
+        self._stop()
+        self._feed.close()
+        if self._is_bound and not self._is_closed:
+            self._exchange.finish()
+            self._exchange.failure = "this Loader is closed."
+            self._exchange.group.close()
+            self._hooks.remove()
+        self._is_closed = True
+
     def report(self) -> Report:
         """Returns what each rank did and why. Any rank may call it alone."""
-        return explain(self._schedule)
+        return explain(self._schedule) if self._is_bound else Report([], 0, 0, 0, [])
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position and the learned speeds, which are the same on every rank."""
-        policy = self._schedule.policy
-        return dataclasses.asdict(self._epochs) | {
-            "version": _STATE_VERSION,
-            "step": self._position,
+        policy, shares = self._policy, self._shares
+        if self._is_bound:
+            shares = self._schedule.previous.get(len(self._epochs.batch(0)), [])
+        return self._at.state(self._epochs, self._source) | {
             "speeds": policy.dumps() if isinstance(policy, ThroughputWeighted) else None,
-            "shares": list(self._schedule.previous.get(len(self._epochs.batch(0)), [])),
-            "epoch_seed": self._seeds.get(self.epoch),
+            "shares": list(shares),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, on any number of ranks. Every rank must load the same one."""
-        version, step = state.get("version"), state.get("step")
-        if isinstance(version, int) and version > _STATE_VERSION:
-            raise InvalidArgument(f"yoke: this state has version {version}, from a newer yoke.")
-        seed, shares = state.get("epoch_seed"), state.get("shares", [])
-        if (
-            version != _STATE_VERSION
-            or not isinstance(shares, list)
-            or not all(isinstance(n, int) and n >= 0 for n in (step, seed or 0, *shares))
-        ):
-            raise InvalidArgument("yoke: this is no state of a Loader, or it is damaged.")
-        for name, own in dataclasses.asdict(self._epochs).items():
-            if state.get(name) != own:
-                raise InvalidArgument(
-                    f"yoke: the state has {name}={state.get(name)}, and this Loader has {own}."
-                )
-        policy = self._schedule.policy
-        if state.get("speeds") and isinstance(policy, ThroughputWeighted):
-            policy = ThroughputWeighted.loads(state["speeds"])
+        position = Position.load(state, self._epochs, self._source)
+        if state.get("speeds") and isinstance(self._policy, ThroughputWeighted):
+            self._policy = ThroughputWeighted.loads(state["speeds"])
         self._stop()
-        self._position = state["step"]
-        self._seeds = {} if seed is None else {self.epoch: seed}
-        self._restart(policy)
-        if len(shares) == len(self._devices):
-            self._schedule.previous[sum(shares)] = list(shares)
+        self._at, self._shares = position, list(state.get("shares", []))
+        if self._is_bound:
+            self._restart()
 
-    def _restart(self, policy: Policy) -> None:
+    def _restart(self) -> None:
         self._schedule = Schedule(
-            self._epochs, self._devices, policy, self._limits, self._min_share, self._lag
+            self._epochs, self._devices, self._policy, self._limits, self._min_share, self._lag
         )
+        if len(self._shares) == len(self._devices):
+            self._schedule.previous[sum(self._shares)] = self._shares
         self._clocks: deque[StepClock] = deque()
         self._feed.reset()
 
     def _stop(self) -> None:
         if (running := self._running()) is not None:
             running.close()
-
-    def _check_passes(self, split: Split) -> None:
-        if self._hooks.sync_norms and min(split.passes) != max(split.passes):
-            raise InvalidArgument(
-                f"yoke: SyncBatchNorm needs as many micro-batches on every rank, but the shares "
-                f"{split.shares} make {split.passes}. Raise limit, set drop_last, or use another "
-                "norm."
-            )
+        if (run := self._latest()) is not None:
+            run.close()
+        self._latest = lambda: None
 
     def _steps(self) -> Generator[Step, None, None]:
-        first, end = self._position, (self.epoch + 1) * len(self)
-        with ExitStack() as stack:
-            stack.callback(self._feed.reset)
-            self._hooks.attach(stack)
-            while self._position < end:
-                number = self._position
-                run = self._begin(number)
-                # Ending early saves time, but a mistake after that is known only a step later.
-                run.ends_early = first < number < end - 1 and not run.has_idle_rank
+        epoch, first = self.epoch, self._at.step
+        try:
+            while self.epoch == epoch and (split := self._plan()) is not None:
+                number = self._at.step
+                run = self._begin(split)
+                run.checks_at_end = number == first or self._is_last  # It costs an exchange.
                 try:
-                    yield Step(run, self._schedule.splits[number].shares)
+                    yield Step(run, self._reopen)
                 except GeneratorExit:
-                    self._leave(run, end)
+                    # Ranks may all break out of the loop, but one alone may not.
+                    run.close(Stage.ENDS if run.has_begun else Stage.LEFT_LOOP)
+                    if run.has_begun and self.epoch == epoch:
+                        self._exchange.start(Status(Stage.LEFT_LOOP, self._at.step))
                     raise
                 run.close()
                 self._exchange.wait()
+                if not run.outcome.has_finished:
+                    self._advance()
+                self._latest = lambda: None
+        finally:
+            if isinstance(self._feed, Feed):  # A stream cannot be read again, and so stays open.
+                self._feed.reset()
 
-    def _leave(self, run: StepRun, end: int) -> None:
-        """Ranks may all break out of the loop, after a step or before one. One alone may not."""
-        run.close(Stage.LEFT_STEP if run.has_begun else Stage.LEFT_LOOP)
-        if run.has_gradients and self._position < end:
-            self._exchange.start(Status(Stage.LEFT_LOOP, self._position))
+    def _reopen(self, run: StepRun) -> StepRun:
+        if self._latest() is not run:
+            return run
+        again = run.again()
+        self._latest = weakref.ref(again)
+        return again
 
-    def _plan(self, number: int) -> Split:
-        """Shares this rank's news with the others, and returns the step's split."""
-        seed = self._seeds[self.epoch] if self.epoch in self._seeds else self._feed.draw_seed()
-        status = Status(
-            Stage.BEGINS, number, self._schedule.check, seed=seed, fits=self._memory.fits
-        )
+    def _plan(self) -> Split | None:
+        """Shares this rank's news. Returns the step's split, or None at the end of a stream."""
+        at, feed = self._at, self._feed
+        status = Status(Stage.BEGINS, at.step, self._schedule.check, fits=self._memory.fits)
+        if isinstance(feed, Feed):
+            status = status._replace(seed=feed.draw_seed() if at.seed is None else at.seed)
+        elif self._exchange.rank == 0:
+            try:
+                samples, is_last = feed.seek(at.epoch, at.step - at.first)
+            except Exception:
+                self._exchange.start(Status(Stage.CANNOT_READ, at.step))
+                raise
+            status = status._replace(samples=samples, is_last=is_last)
         if self._clocks and self._clocks[0].is_reached():
             timed = self._clocks.popleft()
             status = status._replace(
                 timed_step=timed.number,
+                trains=timed.last_gradient is not None,
                 other_collectives=timed.other_collectives,
                 **timed.seconds()._asdict(),
             )
         statuses = self._exchange.all_gather(status)
-        self._seeds = {self.epoch: int(statuses[0].seed)}
-        self._schedule.begin(number, statuses)
-        self._check_passes(self._schedule.splits[number])
-        return self._schedule.splits[number]
+        self._is_last = at.step - at.first == self._epochs.steps - 1
+        if isinstance(feed, Stream):
+            return self._plan_stream(statuses)
+        at.seed = int(statuses[0].seed)
+        if self._sampler is not None and at.order is None:
+            group = self._exchange.group
+            at.order = sampled_order(self._sampler, at.epoch, self._epochs.samples, group)
+        return self._schedule.begin(at.step, statuses)
 
-    def _begin(self, number: int) -> StepRun:
-        split, rank = self._plan(number), self._exchange.rank
-        clock = StepClock(number, self._hooks.device)
-        run = StepRun(self._hooks, self._exchange, clock, self._schedule.check, self._on_end)
-        run.statistics_rank = self._statistics_rank(split)
+    def _plan_stream(self, statuses: list[Status]) -> Split | None:
+        if self._is_last and not statuses[0].is_last:
+            raise InvalidArgument(
+                f"yoke: the IterableDataset gave more than its length of {self._epochs.samples}. "
+                "With several workers, each must give only its own part."
+            )
+        self._is_last = bool(statuses[0].is_last)
+        if statuses[0].samples == 0:
+            self._next_epoch()
+            return None
+        return self._schedule.begin(self._at.step, statuses, int(statuses[0].samples))
+
+    def _fetch(self, split: Split) -> list[Any] | None:
+        at = self._at
+        if isinstance(self._feed, Stream):
+            return self._feed.fetch(split, self._exchange.group)
+
+        def order() -> torch.Tensor:
+            return self._epochs.order(at.epoch) if at.order is None else decode_order(at.order)
+
+        splits, rank = self._schedule.splits, self._exchange.rank
+        return self._feed.fetch(at.step, order, splits, rank, at.seed or 0)
+
+    def _begin(self, split: Split) -> StepRun:
+        number, model, exchange = self._at.step, self._hooks.model, self._exchange
+        clock = StepClock(self._schedule.begun - 1, model.device)
+        status = Status(Stage.ENDS, number, self._schedule.check)
+        run = StepRun(self._hooks, exchange, split, clock, status, self._on_end)
+        has_tokens = self._weights.tokens is not None
         try:
-            batches = self._feed.fetch(number, self._schedule.splits, rank, self._seeds[self.epoch])
-            terms: Sequence[float] = split.sizes(rank)
-            if self._tokens is not None:
-                terms = [float(self._tokens(batch)) for batch in batches]
+            batches = self._fetch(split)
+            if batches is None:
+                raise Error(f"yoke: rank 0 left step {number}, as it could not read the samples.")
+            sizes = split.sizes(exchange.rank)
+            counted = self._weights.count(batches, sizes, keeps_empty=bool(model.sync_norms))
         except Exception:
-            if self._tokens is None:
-                run.close()
-            else:  # The others have not begun: they wait for this rank's tokens.
-                self._exchange.start(Status(Stage.LEFT_STEP, number))
+            if has_tokens:  # The others have not begun: they wait for this rank's tokens.
+                exchange.start(Status(Stage.CANNOT_READ, number))
+            else:
+                run.close(Stage.CANNOT_READ)
             raise
-        totals: Sequence[float] = split.shares
-        if self._tokens is not None:
-            mine = Status(Stage.HAS_TOKENS, number, tokens=sum(terms))
-            totals = [status.tokens for status in self._exchange.all_gather(mine)]
-        if self._tokens is not None or self._feed.prefetched_steps > 0:
-            clock.start = Mark(self._hooks.device)  # That wait was not for this rank's own work.
-        run.has_idle_rank = 0 in totals and not self._hooks.sync_norms
-        run.batches = [
-            (batch, n * self._exchange.size / (sum(totals) or 1))  # DDP divides by the ranks.
-            for batch, n in zip(batches, terms, strict=True)
-            if n > 0 or self._hooks.sync_norms  # A mean over no tokens is not a number.
-        ]
+        totals: list[float] = list(split.shares)
+        if has_tokens:
+            mine = Status(Stage.HAS_TOKENS, number, total=sum(batch.weight for batch in counted))
+            totals = [status.total for status in exchange.all_gather(mine)]
+            self._schedule.note_tokens(totals)
+        if has_tokens or not isinstance(self._feed, Feed) or self._feed.prefetched_steps > 0:
+            clock.start = Mark(model.device)  # That wait was not for this rank's own work.
+        run.load(weigh(counted, totals))
+        self._latest = weakref.ref(run)
         return run
 
-    def _statistics_rank(self, split: Split) -> int:
-        """DDP keeps rank 0's running statistics, which are noisy if its micro-batches are small."""
-        keeps_those_of_rank_0 = self._has_local_norm and self._hooks.ddp.broadcast_buffers
-        if self._hooks.sync_norms or not keeps_those_of_rank_0:
-            return 0
-        best = max(range(len(split.shares)), key=split.largest)
-        return best if split.largest(best) >= 2 * split.largest(0) else 0
+    def _on_end(self, run: StepRun) -> None:
+        if not run.outcome.has_finished:
+            return
+        self._advance()
+        if run.outcome.is_skipped:
+            return
+        self._clocks.append(run.clock)
+        # The memory that texts took says little about the next ones.
+        if self._weights.tokens is None:
+            self._memory.on_step_end(run.split.largest(self._exchange.rank))
 
-    def _on_end(self, clock: StepClock) -> None:
-        if self._tokens is None:  # The memory that texts took says little about the next ones.
-            split = self._schedule.splits[clock.number]
-            self._memory.on_step_end(split.largest(self._exchange.rank))
-        self._clocks.append(clock)
-        self._position += 1
+    def _advance(self) -> None:
+        self._at.step += 1
+        if self._is_last:
+            self._next_epoch()
 
-
-def _name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-
-
-def _check(epochs: Epochs, limit: int | None, min_share: int, options: dict[str, Any]) -> None:
-    given = {"global_batch": epochs.global_batch, "limit": 1 if limit is None else limit}
-    for name, value in (given | {"min_share": min_share, "seed": epochs.seed}).items():
-        if not isinstance(value, int) or value < (name in given):
-            raise ValueError(f"{name} is {value!r}, but must be an int from {int(name in given)}.")
-    if epochs.steps == 0:
-        raise ValueError(f"{epochs.samples} samples make no batch of {epochs.global_batch}.")
-    for name in sorted(_OWN_OPTIONS & options.keys()):
-        raise ValueError(f"a Loader chooses the samples itself, and so takes no {name}.")
-
-
-def _agreed(everyone: list[Any]) -> list[Any]:
-    for rank, theirs in enumerate(everyone):
-        if isinstance(theirs, str):
-            raise InvalidArgument(f"yoke: on rank {rank}: {theirs}")
-    for rank, theirs in enumerate(everyone):
-        for name, value in everyone[0][0].items():
-            if theirs[0][name] != value:
-                raise InvalidArgument(
-                    f"yoke: the ranks disagree on {name}: rank 0 has {value}, and rank {rank} has "
-                    f"{theirs[0][name]}."
-                )
-    return everyone
+    def _next_epoch(self) -> None:
+        self._at = self._at.start_of(self.epoch + 1, self._epochs)
+        if isinstance(self._feed, Stream):
+            self._feed.reset()

@@ -1,11 +1,21 @@
 """Learns how large a micro-batch a GPU holds, from the memory that smaller ones took."""
 
+import os
+
 import torch
 
 _USABLE = 0.75  # The rest is left for fragmentation, workspaces and larger samples.
 _MOST_GROWTH = 2  # Memory may grow faster than the batch, as with a contrastive loss.
 _FIRST_READING = 2  # The second step is the first to run beside the optimizer's state.
 _READ_EVERY = 16  # Reading the allocator's statistics is too slow for each step.
+
+
+def describe(device: torch.device) -> tuple[str, int]:
+    """Returns a device's name and its memory."""
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        return card.name, card.total_memory
+    return device.type.upper(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 class MemoryGauge:

@@ -84,8 +84,8 @@ def explain(schedule: Schedule) -> Report:
         else:
             reason = f"{faster:.1f}x faster, " * (faster > 1.05)
             reason += f"measured over {schedule.warm_steps} steps"
-        reason += f", in {split.passes[r]} micro-batches" * (split.passes[r] > 1)
-        ranks.append(RankReport(device.name, shares[r], split.passes[r], busy[r], reason))
+        reason += f", in {split.passes} micro-batches" * (split.passes > 1)
+        ranks.append(RankReport(device.name, shares[r], split.passes, busy[r], reason))
     if includes_waits:
         return Report(ranks, seconds, all_reduce, math.nan, [_COLLECTIVE_ADVICE])
     efficiency = min(sum(shares) / sum(rates) / max(busy), 1)

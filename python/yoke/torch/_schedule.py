@@ -3,43 +3,16 @@
 import zlib
 from dataclasses import dataclass
 
-import torch
-
 from .._plan import DeviceInfo, FixedWeights, Timing, Workload, expected_seconds, plan
 from .._policy import Policy
+from ._epochs import Epochs
 from ._exchange import Status
 from ._sizes import Sizes
 from ._split import Limits, Split
 
 _WARM_UP_STEPS = 5  # These are planned one at a time, though that leaves no room to prefetch.
 _SETTLING_STEPS = 10
-
-
-@dataclass(frozen=True)
-class Epochs:
-    """What every rank must agree on about the order of the samples."""
-
-    samples: int
-    global_batch: int
-    seed: int
-    shuffle: bool
-    drop_last: bool
-
-    @property
-    def steps(self) -> int:
-        whole, rest = divmod(self.samples, self.global_batch)
-        return whole + (rest > 0 and not self.drop_last)
-
-    def batch(self, step: int) -> range:
-        """Returns the positions in its epoch's order of a step, counted over all epochs."""
-        first = step % self.steps * self.global_batch
-        return range(first, min(first + self.global_batch, self.samples))
-
-    def order(self, epoch: int) -> torch.Tensor:
-        if not self.shuffle:
-            return torch.arange(self.samples, device="cpu")
-        random = torch.Generator().manual_seed((self.seed * 1_000_003 + epoch) % 2**63)
-        return torch.randperm(self.samples, generator=random, device="cpu")
+_NAMES = {True: "training step", False: "evaluation step"}  # Each has speeds of its own.
 
 
 @dataclass(frozen=True)
@@ -62,34 +35,55 @@ class Schedule:
         lag: int,
     ) -> None:
         self.policy, self.devices, self.min_share = policy, devices, min_share
-        self.splits: dict[int, Split] = {}  # By step, until it has been timed.
+        self.splits: dict[int, Split] = {}  # Of the present step and those that are prefetched.
         self.previous: dict[int, list[int]] = {}  # The last shares, by the size of the batch.
         self.recent: list[TimedStep] = []  # The last few whole batches.
-        self.warm_steps = 0
+        self.warm_steps = self.begun = 0
         self.check = 0
         self._epochs, self._limits, self._lag = epochs, limits, lag
         self._reports: dict[int, dict[int, Status]] = {}
         self._sizes = Sizes()
-        self._begun = 0
+        self._untimed: dict[int, Split] = {}  # Steps are counted as they began, here and below.
+        self._lengths: dict[int, list[float]] = {}  # Each rank's tokens a sample, over the mean.
+        self._tokens = self._samples = 0.0
+        self._name = _NAMES[True]
 
     def split_of(self, items: int) -> Split:
         shares = plan(self.policy, self.devices, self._workload(items))
         is_fixed = isinstance(self.policy, FixedWeights)
         return self._limits.split(shares) if is_fixed else self._limits.even_out(shares)
 
-    def begin(self, step: int, statuses: list[Status]) -> None:
-        """Learns from the timings that every rank has now sent, and fixes the next shares."""
+    def begin(self, step: int, statuses: list[Status], items: int | None = None) -> Split:
+        """Learns from the timings that every rank has now sent, and fixes the next shares.
+
+        A stream gives the number of `items` in the step.
+        """
         for rank, status in enumerate(statuses):
             self._limits.fits[rank] = int(status.fits)
             if status.timed_step >= 0:
                 self._note(int(status.timed_step), rank, status)
-        self._begun += 1
-        for later in range(step, step + 1 + (self._lag if self._begun > _WARM_UP_STEPS else 0)):
+        for other in [*self.splits]:
+            if items is not None or not step <= other <= step + self._lag:
+                del self.splits[other]
+        for later in range(step, step + 1 + (self._lag if self.begun >= _WARM_UP_STEPS else 0)):
             if later not in self.splits:
-                items = len(self._epochs.batch(later))
-                split = self.splits[later] = self._next_split(items)
-                self.previous[items] = split.shares
+                split = self._next_split(items or len(self._epochs.batch(later)))
+                self.splits[later] = split
+                self.previous[sum(split.shares)] = split.shares
                 self.check = zlib.crc32(repr(split.shares).encode(), self.check)
+        self._untimed[self.begun] = self.splits[step]
+        self.begun += 1
+        return self.splits[step]
+
+    def note_tokens(self, totals: list[float]) -> None:
+        """Takes each rank's tokens in the step that began last, to learn speeds for each token."""
+        shares = self._untimed[self.begun - 1].shares
+        self._tokens += sum(totals)
+        self._samples += sum(shares)
+        self._lengths[self.begun - 1] = [
+            tokens and tokens / n * self._samples / self._tokens
+            for tokens, n in zip(totals, shares, strict=True)
+        ]
 
     def _next_split(self, items: int) -> Split:
         split = self.split_of(items)
@@ -107,7 +101,7 @@ class Schedule:
     def _workload(self, items: int) -> Workload:
         return Workload(
             items,
-            name="training step",
+            name=self._name,
             min_share=self.min_share,
             min_gain=0.02 if self.warm_steps < _SETTLING_STEPS else 0.05,
             previous=self.previous.get(items, ()),
@@ -120,14 +114,22 @@ class Schedule:
         if len(reports) < len(ranks):
             return
         del self._reports[step]
-        split = self.splits.pop(step)
+        split, lengths = self._untimed[step], self._lengths.get(step, [1.0] * len(ranks))
+        for earlier in [n for n in self._untimed if n <= step]:  # Skipped steps are never timed.
+            del self._untimed[earlier]
+            self._lengths.pop(earlier, None)
+        self._name = _NAMES[any(report.trains for report in reports.values())]
         timed = TimedStep(split, [reports[r] for r in ranks], self._sizes.are_known(split))
         self._sizes.note(split, max(status.busy for status in timed.statuses))
         items = sum(split.shares)
         if timed.is_warm:
             self.warm_steps += 1
             if observe := getattr(self.policy, "observe", None):
-                timings = [Timing(r, n, reports[r].busy) for r, n in enumerate(split.shares) if n]
+                timings = [
+                    Timing(r, n, reports[r].busy / lengths[r])
+                    for r, n in enumerate(split.shares)
+                    if n and lengths[r]
+                ]
                 observe(self.devices, self._workload(items), timings)
         if items == len(self._epochs.batch(0)):
             warm = [earlier for earlier in self.recent[-8:] if earlier.is_warm]

@@ -5,15 +5,14 @@ from contextlib import suppress
 from torch.distributed import distributed_c10d
 
 from ._clock import Mark, Pause, StepClock
-from ._exchange import GROUP_DESCRIPTION
 
 
 class CollectiveCounter:
-    """Counts the collective calls that this process has made, in any group but yoke's own."""
+    """Counts the collective calls that this process has made, in the groups that PyTorch lists."""
 
     def __init__(self) -> None:
         groups = distributed_c10d._world.pg_map
-        self._groups = [g for g in groups if g.group_desc != GROUP_DESCRIPTION and g.size() > 1]
+        self._groups = [g for g in groups if g.size() > 1]
 
     def count(self) -> int:
         total = 0
@@ -30,24 +29,31 @@ class Waits:
         self._clock = clock
         self._collectives = CollectiveCounter()
         self._paused_at: Mark | None = None
+        self._void_at: int | None = None  # The count at which the pause would be dropped.
         self._counting_from: int | None = None
         self._has_stopped_counting = False
 
-    def pause(self) -> None:
+    def pause(self, only_for_collectives: bool = False) -> None:
+        """A pause that is only for collectives is dropped if none is called in it."""
+        if self._void_at is not None:
+            self.resume()
         self._count()
-        self._paused_at = self._paused_at or Mark(self._clock.device)
+        if self._paused_at is None:
+            self._paused_at = Mark(self._clock.device)
+            self._void_at = self._collectives.count() if only_for_collectives else None
 
     def resume(self, in_sync_norm: bool = False) -> None:
-        if self._paused_at is not None:
+        is_void = self._void_at is not None and self._void_at == self._collectives.count()
+        if self._paused_at is not None and not is_void:
             self._clock.pauses.append(
                 Pause(self._paused_at, Mark(self._clock.device), in_sync_norm)
             )
-            self._paused_at = None
+        self._paused_at = self._void_at = None
         if self._counting_from is None and not self._has_stopped_counting:
             self._counting_from = self._collectives.count()
 
     def stop_counting(self) -> None:
-        """DDP's own all-reduces come next."""
+        """The wrapper's own reductions come next."""
         self._count()
         self._has_stopped_counting = True
 

@@ -1,0 +1,76 @@
+"""A Loader's own gloo group, which never touches a GPU."""
+
+import os
+import pickle
+import weakref
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_process_group_store
+
+from ..errors import Error
+
+T = TypeVar("T")
+
+# A forked worker must never free a group, since it has none of the group's threads.
+_backends: dict[object, Any] = {}
+
+
+def _free(key: object, owner: int) -> None:
+    if os.getpid() == owner:
+        _backends.pop(key, None)
+
+
+class Group:
+    """PyTorch does not list it, so each rank may free it at any time. One rank needs no backend."""
+
+    def __init__(self, parent: dist.ProcessGroup | None) -> None:
+        self.rank, self.size = (0, 1) if parent is None else (parent.rank(), parent.size())
+        self._key = object()
+        self.close = weakref.finalize(self, _free, self._key, os.getpid())
+        if parent is None or self.size == 1:
+            return
+        store = _get_process_group_store(parent)
+        own = dist.PrefixStore(f"yoke/{store.add(f'yoke/groups/{self.rank}', 1)}", store)
+        try:
+            _backends[self._key] = dist.ProcessGroupGloo(
+                own, self.rank, self.size, dist.default_pg_timeout
+            )
+        except RuntimeError as problem:
+            raise Error(
+                "yoke: the ranks could not connect over gloo, which a Loader uses beside NCCL. On "
+                "several machines, set GLOO_SOCKET_IFNAME to the network interface that joins "
+                f"them, such as eth0. Gloo said: {problem}"
+            ) from problem
+
+    def start_all_gather(self, mine: torch.Tensor) -> tuple[Any, list[torch.Tensor]]:
+        """Returns what to wait for, if anything, and the tensors that it fills."""
+        if self.size == 1:
+            return None, [mine]
+        rows = [torch.empty_like(mine) for _ in range(self.size)]
+        return _backends[self._key].allgather([rows], [mine]), rows
+
+    def all_gather_object(self, mine: T) -> list[T]:
+        return [self.broadcast_object(mine, source) for source in range(self.size)]
+
+    def broadcast_object(self, value: T, source: int = 0) -> T:
+        if self.size == 1:
+            return value
+        data = pickle.dumps(value) if self.rank == source else b""
+        size = torch.tensor(len(data), device="cpu")
+        _backends[self._key].broadcast(size, source).wait()
+        buffer = bytearray(data.ljust(int(size)))
+        _backends[self._key].broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source).wait()
+        return value if self.rank == source else pickle.loads(buffer)
+
+    def scatter_objects(self, values: list[T]) -> T:
+        """Returns this rank's item of rank 0's list."""
+        if self.size == 1:
+            return values[0]
+        parts = [pickle.dumps(value) if rank else b"" for rank, value in enumerate(values)]
+        size = self.broadcast_object(max(map(len, parts), default=0))
+        sent = [torch.frombuffer(bytearray(p.ljust(size)), dtype=torch.uint8) for p in parts]
+        buffer = bytearray(size)
+        _backends[self._key].scatter(torch.frombuffer(buffer, dtype=torch.uint8), sent, 0).wait()
+        return values[0] if self.rank == 0 else pickle.loads(buffer)

@@ -1,0 +1,104 @@
+"""What a step does to BatchNorm and SyncBatchNorm layers."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _NormBase
+
+Hook = TypeVar("Hook", bound=Callable[..., object])
+
+
+def not_traced(hook: Hook) -> Hook:
+    """Makes torch.compile run a hook as it is."""
+    wrapped: Hook = torch.compiler.disable(hook)  # type: ignore[no-untyped-call, unused-ignore]
+    return wrapped
+
+
+def report_waits(
+    norms: list[nn.SyncBatchNorm],
+    on_start: Callable[[bool], None],
+    on_end: Callable[[], None],
+    stack: ExitStack,
+) -> None:
+    """Calls the two functions around each norm. The first is told if the pass is a backward one."""
+    if not norms:
+        return
+
+    @not_traced
+    def before(*_: object) -> None:
+        on_start(False)
+
+    @not_traced
+    def after(_: object, inputs: tuple[object, ...], output: torch.Tensor) -> None:
+        on_end()
+        for node in _nodes_between(inputs, output):
+            node.register_prehook(lambda *_: on_start(True))
+            node.register_hook(lambda *_: on_end())
+
+    for norm in norms:
+        stack.enter_context(norm.register_forward_pre_hook(before))
+        stack.enter_context(norm.register_forward_hook(after))
+
+
+def freeze_statistics(module: nn.Module, stack: ExitStack) -> None:
+    """Keeps this rank's samples out of every norm's statistics, until `stack` closes."""
+    for norm in _training_norms(module):
+        if isinstance(norm, nn.SyncBatchNorm):
+            _pass_no_samples(norm, stack)
+            continue
+        for name, value in (("track_running_stats", False), ("momentum", 0.0)):
+            stack.callback(setattr, norm, name, getattr(norm, name))
+            setattr(norm, name, value)
+
+
+def broadcast_statistics(module: nn.Module, source: int, group: dist.ProcessGroup) -> None:
+    by_type: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
+    for norm in _training_norms(module):
+        for buffer in norm.buffers(recurse=False):
+            by_type.setdefault((buffer.dtype, buffer.device), []).append(buffer)
+    for buffers in by_type.values():
+        flat = torch.cat([buffer.flatten() for buffer in buffers])
+        dist.broadcast(flat, dist.get_global_rank(group, source), group)
+        parts = flat.split([buffer.numel() for buffer in buffers])  # type: ignore[no-untyped-call, unused-ignore]
+        torch._foreach_copy_(buffers, [p.view_as(b) for p, b in zip(parts, buffers, strict=True)])
+
+
+def _training_norms(module: nn.Module) -> list[_NormBase]:
+    return [m for m in module.modules() if isinstance(m, _NormBase) and m.training]
+
+
+def _pass_no_samples(norm: nn.SyncBatchNorm, stack: ExitStack) -> None:
+    """The norm gets an empty batch, with which it still makes its collective calls."""
+    inputs: list[torch.Tensor] = []
+
+    @not_traced
+    def before(_: object, given: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        inputs.append(given[0])
+        return given[0][:0]
+
+    @not_traced
+    def after(_: object, __: object, output: torch.Tensor) -> torch.Tensor:
+        x = inputs.pop()
+        return nn.functional.layer_norm(x, x.shape[1:]).to(output.dtype) + output.sum()
+
+    stack.enter_context(norm.register_forward_pre_hook(before))
+    stack.enter_context(norm.register_forward_hook(after))
+
+
+def _nodes_between(inputs: tuple[object, ...], output: torch.Tensor) -> list[Node]:
+    """Returns a module's own part of the autograd graph."""
+    seen = {None, *(x.grad_fn for x in inputs if isinstance(x, torch.Tensor))}
+    nodes: list[Node] = []
+    pending = [output.grad_fn] if inputs else []
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            nodes.append(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return nodes
