@@ -132,6 +132,8 @@ struct relax {
 SCENARIO(moving, jacobi) {
   namespace views = yoke::views;
   constexpr std::size_t side = 8192;
+  const sampling many_rows(
+      "sample=512M"); // A small sample has too many elements on the first edge.
   yoke::device_pool pool;
   const yoke::partition rows = pool.plan({.items = side});
   grids::jacobi_by_hand twin(rows);
