@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from ranks import make_data, make_ddp, make_model, on_ranks, weights_of
+from ranks import loss_of, make_data, make_ddp, make_model, on_ranks, weights_of
 from torch import nn
 
 PAGE = Path(__file__).parents[2] / "docs/python.md"
@@ -29,6 +29,7 @@ def run_page(_rank: int) -> dict[str, Any]:
             names["plans"] = [*names.get("plans", []), (str(eval(call, names)), shown)]
     return {
         "weights": weights_of(ddp),
+        "validation": names["total"] / 300 - loss_of(ddp.module, data.tensors).item(),
         "epoch": names["loader"].epoch,
         "limit": names["limit"],
         "batches tracked": int(model[2].num_batches_tracked),
@@ -40,5 +41,6 @@ def test_the_pages_code_runs() -> None:
     first, second = on_ranks(2, run_page)
     assert first == second
     assert first["weights"] != weights_of(make_model())
+    assert abs(first["validation"]) < 1e-12
     assert (first["epoch"], first["limit"], first["batches tracked"]) == (3, 256, 0)
     assert all(result == shown for result, shown in first["plans"])

@@ -1,10 +1,11 @@
 """Mistakes give an error on every rank, and never a hang."""
 
 from collections.abc import Callable
+from datetime import timedelta
 
 import pytest
 import torch
-from ranks import make_data, make_ddp, on_ranks, outcomes, run_step, with_sync_norm
+from ranks import loss_of, make_data, make_ddp, on_ranks, outcomes, run_step, with_sync_norm
 
 import yoke
 
@@ -160,3 +161,27 @@ def test_a_state_that_does_not_fit_is_refused(change: dict, words: str) -> None:
 
 def test_ranks_that_load_different_states_are_all_refused() -> None:
     expect(outcomes(2, resume, [{}, {"step": 5}]), yoke.Error, "must load the same state")
+
+
+def raise_beside_a_collective(rank: int) -> None:
+    """Rank 0 waits in a call of the program's own, which rank 1 joins only in its handler."""
+    yoke.torch._run._TIMEOUT_AFTER_LEAVING = timedelta(seconds=0.1)
+    ddp = make_ddp()
+    loader = yoke.torch.Loader(ddp, make_data(16), 16)
+    try:
+        for step in loader:
+            for batch, _ in step:
+                with torch.no_grad():
+                    loss_of(ddp, batch)
+                if rank == 1:
+                    raise MemoryError("no room")
+                torch.distributed.barrier()
+                raise MemoryError("no room")
+    except MemoryError:
+        if rank == 1:
+            torch.distributed.barrier()
+        raise
+
+
+def test_an_exception_gets_out_while_others_wait_in_a_collective() -> None:
+    expect(outcomes(2, raise_beside_a_collective)[1:], MemoryError, "no room")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Clock, make_data, make_ddp, on_ranks, run_step, with_sync_norm
+from ranks import Clock, loss_of, make_data, make_ddp, on_ranks, run_step, with_sync_norm
 from torch.nn.parallel import DistributedDataParallel
 
 import yoke
@@ -206,3 +206,43 @@ def test_waits_in_the_passes_are_left_out_or_else_reported() -> None:
     assert math.isnan(with_other.efficiency)
     assert "% of ideal" not in str(with_other) and "collective" in str(with_other)
     assert with_none.efficiency == pytest.approx(1)
+
+
+def shares_with_a_logged_loss(rank: int) -> list[list[int]]:
+    clock, found = Clock(), []
+    for when in ("before backward", "after backward", "in validation"):
+        ddp = make_ddp()
+        clock.charge(ddp.module[-2], (1 + 2 * rank) * 1e-3, with_backward=True)
+        with torch.set_grad_enabled(when != "in validation"):
+            for step in yoke.torch.Loader(ddp, make_data(512), 64, 20):
+                for batch, weight in step:
+                    loss = loss_of(ddp, batch) * weight
+                    if when != "after backward":
+                        clock.wait_for_all()
+                    if when != "in validation":
+                        loss.backward()
+                    if when == "after backward":
+                        clock.wait_for_all()
+        found.append(step.shares)
+    return found
+
+
+def test_shares_follow_the_speeds_in_validation_and_beside_a_logged_loss() -> None:
+    assert on_ranks(2, shares_with_a_logged_loss) == [[[48, 16]] * 3] * 2
+
+
+def shares_of_texts(rank: int) -> list[list[int]]:
+    def tokens(batch: list[torch.Tensor]) -> int:
+        return int((5 + 300 * (batch[2] % 7 == 0)).sum())
+
+    clock, ddp, history = Clock(), make_ddp(), []
+    for step in yoke.torch.Loader(ddp, make_data(32 * 40), 32, 32, tokens=tokens):
+        for batch, weight in step:
+            clock.now += tokens(batch) * (1 + 2 * rank) * 1e-4
+            (loss_of(ddp, batch) * weight).backward()
+        history.append(step.shares)
+    return history
+
+
+def test_speeds_are_learned_for_each_token() -> None:
+    assert on_ranks(2, shares_of_texts)[0][5:] == [[24, 8]] * 35

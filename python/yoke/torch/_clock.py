@@ -48,6 +48,7 @@ class StepClock:
         self.start = self.end = Mark(device)
         self.pauses: list[Pause] = []
         self.other_collectives = 0  # Those that no pause covers.
+        self.trains = False
         self.last_gradient: Mark | None = None
         self._pauses_before_it: int | None = None
 

@@ -1,6 +1,7 @@
 """The small all-gathers that keep the ranks in step."""
 
 from collections import deque
+from datetime import timedelta
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
@@ -64,6 +65,7 @@ class Exchange:
     def __init__(self, group: Group) -> None:
         self.group, self.size, self.rank = group, group.size, group.rank
         self.failure = ""
+        self.timeout = timedelta(0)  # With 0, the group's own holds.
         self.late_mistake: Status | None = None  # It goes in place of this rank's next status.
         self._pending: deque[tuple[Any, list[torch.Tensor]]] = deque()
 
@@ -85,9 +87,9 @@ class Exchange:
             work, rows = self._pending.popleft()
             try:
                 if work is not None:
-                    work.wait()
+                    work.wait(self.timeout)
             except RuntimeError as problem:
-                self.failure = f"another rank has ended, or does not answer: {problem}"
+                self.failure = f"another rank has ended, or does not answer ({problem})."
                 return []
             statuses = [Status(*row.tolist()) for row in rows]
             self.failure = _disagreement(statuses)

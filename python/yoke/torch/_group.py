@@ -1,8 +1,11 @@
 """A Loader's own gloo group, which never touches a GPU."""
 
+import ctypes
 import os
 import pickle
 import weakref
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -15,11 +18,20 @@ T = TypeVar("T")
 
 # A forked worker must never free a group, since it has none of the group's threads.
 _backends: dict[object, Any] = {}
+_GRACE = timedelta(seconds=10)
 
 
-def _free(key: object, owner: int) -> None:
-    if os.getpid() == owner:
-        _backends.pop(key, None)
+def _free(key: object, owner: int, last_work: list[Any]) -> None:
+    """Freeing a group blocks on its work, so one whose work no rank answers is never freed."""
+    if os.getpid() != owner or key not in _backends:
+        return
+    backend = _backends.pop(key)
+    if last_work:
+        work = last_work.pop()  # It keeps the connections open.
+        with suppress(RuntimeError):
+            work.wait(_GRACE)
+        if not work.is_completed():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
 
 
 class Group:
@@ -28,11 +40,13 @@ class Group:
     def __init__(self, parent: dist.ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if parent is None else (parent.rank(), parent.size())
         self._key = object()
-        self.close = weakref.finalize(self, _free, self._key, os.getpid())
+        self._last_work: list[Any] = []
+        self.close = weakref.finalize(self, _free, self._key, os.getpid(), self._last_work)
         if parent is None or self.size == 1:
             return
         store = _get_process_group_store(parent)
-        own = dist.PrefixStore(f"yoke/{store.add(f'yoke/groups/{self.rank}', 1)}", store)
+        number = store.add(f"yoke/groups/{self.rank}", 1)
+        own = dist.PrefixStore(f"yoke/{number}", store)  # type: ignore[attr-defined, unused-ignore]
         try:
             _backends[self._key] = dist.ProcessGroupGloo(
                 own, self.rank, self.size, dist.default_pg_timeout
@@ -49,7 +63,8 @@ class Group:
         if self.size == 1:
             return None, [mine]
         rows = [torch.empty_like(mine) for _ in range(self.size)]
-        return _backends[self._key].allgather([rows], [mine]), rows
+        self._last_work[:] = [_backends[self._key].allgather([rows], [mine])]
+        return self._last_work[0], rows
 
     def all_gather_object(self, mine: T) -> list[T]:
         return [self.broadcast_object(mine, source) for source in range(self.size)]

@@ -61,9 +61,8 @@ class Guard:
         else:
             self._note_versions(parameter)
 
-    def on_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        stepped = (p for group in optimizer.param_groups for p in group["params"])
-        if not self._may_update and not set(self._hooks.model.parameters).isdisjoint(stepped):
+    def on_optimizer_step(self) -> None:
+        if not self._may_update:
             self.mistake = Stage.CHANGED_WEIGHTS
 
     def _note_versions(self, parameter: torch.Tensor) -> None:

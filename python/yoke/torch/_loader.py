@@ -268,7 +268,7 @@ class Loader:
             timed = self._clocks.popleft()
             status = status._replace(
                 timed_step=timed.number,
-                trains=timed.last_gradient is not None,
+                trains=timed.trains,
                 other_collectives=timed.other_collectives,
                 **timed.seconds()._asdict(),
             )
@@ -341,8 +341,8 @@ class Loader:
         if run.outcome.is_skipped:
             return
         self._clocks.append(run.clock)
-        # The memory that texts took says little about the next ones.
-        if self._weights.tokens is None:
+        # The memory that texts or an evaluation took says little about the next step.
+        if self._weights.tokens is None and run.outcome.trains:
             self._memory.on_step_end(run.split.largest(self._exchange.rank))
 
     def _advance(self) -> None:

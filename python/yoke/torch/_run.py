@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, suppress
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,13 @@ from ._clock import Mark, StepClock
 from ._exchange import Exchange, Stage, Status
 from ._guard import Guard
 from ._hooks import ModelHooks
-from ._skip import discard_gradients
+from ._skip import Skip
 from ._split import Split
 from ._waits import Waits
+
+# An exception leaves a loop just as `break` does, and the others may then be in a collective call
+# of the program's own. So a rank that has left waits only this long, and its exception gets out.
+_TIMEOUT_AFTER_LEAVING = timedelta(seconds=60)
 
 
 class MicroBatch(NamedTuple):
@@ -64,7 +69,7 @@ class StepRun:
         self._guard, self._waits = Guard(hooks), Waits(clock)
         self._expected_last = hooks.latest
         self._running: Callable[[], Generator[tuple[Any, float], None, None] | None] = lambda: None
-        self._after_skip = ExitStack()
+        self._skip = Skip(self._model)
         self._in_lockstep = self._model.in_lockstep and exchange.size > 1
         self._owes_forward = self._model.may_communicate_in_forward() and not self._in_lockstep
         self._has_announced_end = self._has_agreed = self._is_joining = False
@@ -81,6 +86,8 @@ class StepRun:
 
     def load(self, batches: list[MicroBatch]) -> None:
         self.batches = batches
+        self._skip.watch_optimizers()
+        weakref.finalize(self, self._skip.close)
         self._note(missed=sum(batch.weight > 0 for batch in batches))
 
     def begin(self) -> Iterator[tuple[Any, float]]:
@@ -97,7 +104,7 @@ class StepRun:
             running.close()
         with suppress(RuntimeError):  # The others may have ended.
             self._end(stage)
-        self._after_skip.close()
+        self._skip.close()
 
     def on_wrapper_call(self) -> None:
         self._waits.pause()
@@ -110,14 +117,13 @@ class StepRun:
             self._on_forward()
 
     def on_output(self, output: object) -> None:
-        if not torch.is_grad_enabled():
-            self._waits.pause(only_for_collectives=True)
-        elif self._in_lockstep:
-            outputs = self._outputs
-            for leaf in tree_leaves(output):
-                if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
-                    outputs.append(leaf)
-                    leaf.register_hook(lambda _: outputs.clear())  # type: ignore[no-untyped-call, unused-ignore]
+        """Until the backward pass begins, the program may wait for others, as to log a loss."""
+        self._waits.pause(only_for_collectives=True)
+        for leaf in tree_leaves(output):
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(self._on_output_gradient)  # type: ignore[no-untyped-call, unused-ignore]
+                if self._in_lockstep:
+                    self._outputs.append(leaf)
 
     def on_wait_start(self, is_backward: bool) -> None:
         self._waits.pause()
@@ -143,6 +149,10 @@ class StepRun:
             if may_be_last or self.clock.last_gradient is not None:
                 self.clock.mark_gradient()
 
+    def _on_output_gradient(self, _: torch.Tensor) -> None:
+        self._outputs.clear()
+        self._waits.resume()
+
     def _run(self) -> Generator[tuple[Any, float], None, None]:
         try:
             with ExitStack() as stack:
@@ -151,12 +161,17 @@ class StepRun:
                 for number, micro_batch in enumerate(self.batches, 1):
                     with ExitStack() as in_pass:
                         self._begin_pass(number, in_pass)
-                        yield micro_batch.batch, micro_batch.weight
+                        try:
+                            yield micro_batch.batch, micro_batch.weight
+                        except GeneratorExit:
+                            self.exchange.timeout = _TIMEOUT_AFTER_LEAVING
+                            raise
                     if self._guard.mistake:
                         break
         except BaseException:
             with suppress(RuntimeError):
                 self._end(Stage.ENDS)
+            self.exchange.timeout = timedelta(0)
             raise
         self._note(has_finished=True)
         self._end(Stage.ENDS)
@@ -195,6 +210,7 @@ class StepRun:
 
     def _on_backward(self) -> None:
         self._has_backward = True
+        self._waits.resume()
         self._note(trains=True)
         if self._in_lockstep and Stage.BACKWARD not in self._met:
             self.on_wait_start(is_backward=True)
@@ -204,14 +220,19 @@ class StepRun:
             self._note(backwards=self._status.backwards + 1, missed=missed)
 
     def _on_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._guard.on_optimizer_step(optimizer)
+        stepped = (p for group in optimizer.param_groups for p in group["params"])
+        if set(self._model.parameters).isdisjoint(stepped):
+            return
+        self._guard.on_optimizer_step()
+        if self._has_announced_end:  # Another rank may have left out its backward pass.
+            has_idle_rank = any(not status.backwards for status in self._agree())
+            if has_idle_rank and not self.outcome.is_skipped:
+                self._guard.mistake = Stage.CHANGED_WEIGHTS
         if self._guard.mistake:  # It raises before the weights change.
             self.close()
-            self.exchange.wait()
-        elif self._has_announced_end:  # Another rank may have skipped.
-            self._agree()
-            if self.outcome.is_skipped:
-                self._model.module.zero_grad()
+            self.exchange.all_gather(self._status._replace(stage=self._guard.mistake))
+        elif self.outcome.is_skipped or (self._status.trains and self._status.missed):
+            self._model.module.zero_grad()
 
     def _meet(self, stage: Stage) -> None:
         if not self._in_lockstep or stage in self._met or self._has_announced_end:
@@ -252,7 +273,7 @@ class StepRun:
         if self.outcome.trains:
             self._model.keep_statistics([self.split.largest(r) for r in range(self.exchange.size)])
         if self.outcome.is_skipped:
-            discard_gradients(self._model, self._after_skip)
+            self._skip.discard_gradients()
         if self.checks_at_end:
             self.exchange.start(self._status._replace(stage=late or Stage.ENDS))
         elif late:
@@ -275,10 +296,11 @@ class StepRun:
             return []
         self._has_agreed = True
         statuses = self.exchange.finish()
-        trains = any(status.trains for status in statuses)
+        trains = any(status.trains for status in statuses) and bool(self._model.trainable())
         missing = [rank for rank, status in enumerate(statuses) if status.missed]
         has_finished = any(status.has_finished for status in statuses)
         self.outcome = Outcome(has_finished, trains, trains and bool(missing))
+        self.clock.trains = trains
         if missing and any(status.backwards for status in statuses) and not self.exchange.failure:
             warnings.warn(
                 f"yoke: every rank skips a step, as rank {missing[0]} left out a backward pass.",
