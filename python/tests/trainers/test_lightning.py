@@ -95,6 +95,12 @@ class Padded(Module):
         return loss
 
 
+class Normed(Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = make_model(torch.nn.BatchNorm1d(8))
+
+
 def pad(samples: list[tuple[torch.Tensor, ...]]) -> dict[str, Any]:
     texts = pad_sequence([torch.ones(int(sample[2]) + 1) for sample in samples], batch_first=True)
     return {"fields": data.default_collate(samples), "texts": texts}
@@ -314,6 +320,7 @@ def everything(rank: int, folder: Path) -> dict[str, Any]:
     results = {name: fit(**options) for name, options in CASES.items()}
     results |= resumes(folder) | {"other stages": other_stages()}
     results |= {cause: refusal(options) for cause, options in REFUSED.items()}
+    results["normed"] = fit([3, 1], 3, Normed, lambda: load(BATCH), max_epochs=1)
     return results | {"slow rank": with_a_slow_rank(rank)}
 
 
@@ -342,6 +349,10 @@ def test_weights_and_metrics_are_those_of_one_process(ranks: list[Any], case: st
 def test_ranks_take_their_shares_within_the_limit(ranks: list[Any]) -> None:
     assert [rank["uneven"]["passes"][0] for rank in ranks] == [9, 3]
     assert max(size for rank in ranks for size in rank["micro-batches"]["passes"]) == 3
+
+
+def test_a_repeat_is_large_enough_for_batch_norm(ranks: list[Any]) -> None:
+    assert [rank["normed"]["passes"] for rank in ranks] == [[3, 3, 3], [3, 2, 2]]
 
 
 def test_shares_follow_speed(ranks: list[Any]) -> None:
