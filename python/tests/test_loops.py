@@ -243,7 +243,8 @@ def skipping(rank: int, model: str, how: str, who: list[int], at: int, in_pass: 
     ddp, scaler = MODELS[model](), torch.amp.GradScaler("cpu")
     optimizer, skipped = optimizer_of(ddp), []
     scaler.scale(torch.zeros(()))
-    for number, step in enumerate(Loader(ddp, DATA, 16, 4, shares=[1, 1], shuffle=False)):
+    shares = [1] * dist.get_world_size()
+    for number, step in enumerate(Loader(ddp, DATA, 16, 4, shares=shares, shuffle=False)):
         mine = how if rank in who and number == at else ""
         if mine == "the step":
             continue
@@ -387,6 +388,16 @@ def run_cases(rank: int) -> None:
 
 def test_each_loop_gives_the_outcome_of_one_process() -> None:
     on_ranks(2, run_cases)
+
+
+def skips_of_two_ranks(rank: int) -> None:
+    warnings.filterwarnings("ignore", "yoke: every rank skips")
+    for how in ("the backward pass", "the forward pass", "the rest", "the step"):
+        skipping(rank, "plain", ("", how, "the rest")[rank], [1, 2], 1, rank % 2)
+
+
+def test_ranks_may_leave_a_step_in_different_ways() -> None:
+    on_ranks(3, skips_of_two_ranks)
 
 
 def test_a_skip_warns() -> None:

@@ -1,6 +1,7 @@
 """Samplers, streams, bare models, late binding, and the life of a Loader."""
 
 import json
+import multiprocessing
 import os
 from collections.abc import Iterator
 
@@ -162,6 +163,21 @@ def test_a_loader_in_each_epoch_leaks_nothing(closes: bool) -> None:
     for counts in on_ranks(2, resources_by_epoch, closes):
         for series in zip(*counts, strict=True):  # An ended thread may be listed for a moment.
             assert min(series[-2:]) <= series[0], counts
+
+
+def workers_after_close(_rank: int) -> list[int]:
+    ddp, counts = make_ddp(), []
+    for dataset in (DATA, Stream()):
+        loader = Loader(ddp, dataset, 16, num_workers=1, persistent_workers=True)
+        samples_in(ddp, loader, 1)
+        counts.append(len(multiprocessing.active_children()))
+        loader.close()
+        counts.append(len(multiprocessing.active_children()))
+    return counts
+
+
+def test_close_ends_persistent_workers() -> None:
+    assert on_ranks(1, workers_after_close) == [[1, 0, 1, 0]]
 
 
 def without_a_route(_rank: int) -> None:
