@@ -52,6 +52,11 @@ def parse_flags() -> argparse.Namespace:
         parser.error(f"--shares needs one number for each rank, and there are {ranks}")
     if flags.length < 2:
         parser.error("--length must be at least 2, since each token predicts the next")
+    if flags.output:
+        try:
+            flags.output.mkdir(parents=True, exist_ok=True)
+        except OSError as problem:
+            parser.error(f"cannot make the folder --output {flags.output}: {problem.strerror}")
     return flags
 
 

@@ -46,6 +46,8 @@ class TrainerMixin(_Base):
             `per_device_train_batch_size`.
     """
 
+    model_wrapped: torch.nn.Module
+
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
