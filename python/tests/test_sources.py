@@ -118,6 +118,29 @@ class BrokenStream(Stream):
         raise OSError("the file is damaged")
 
 
+class SplitStream(Stream):
+    def __iter__(self) -> Iterator[tuple]:
+        return (DATA[index] for index in range(torch.distributed.get_rank(), 33, 2))
+
+
+class RandomStream(Stream):
+    def __iter__(self) -> Iterator[tuple]:
+        torch.rand(torch.distributed.get_rank() + 1)
+        return (DATA[index] for index in torch.randperm(33))
+
+
+def with_split_streams(rank: int) -> None:
+    ddp = make_ddp()
+    for workers in (0, 1):
+        with pytest.raises(yoke.InvalidArgument, match="gives each rank other samples"):
+            samples_in(ddp, Loader(ddp, SplitStream(), 16, num_workers=workers))
+    assert sorted(sum(samples_in(ddp, Loader(ddp, RandomStream(), 16)), [])) == [*range(33)]
+
+
+def test_a_stream_that_is_split_by_rank_is_refused() -> None:
+    on_ranks(2, with_split_streams)
+
+
 def with_streams(rank: int) -> None:
     ddp, alone = make_ddp(), make_model()
     expected = [[*range(33)][i : i + 16] for i in (0, 16, 32)]

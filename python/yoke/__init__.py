@@ -40,6 +40,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "torch":  # PyTorch is imported only by those who use it.
-        return importlib.import_module("yoke.torch")
+    if name in ("keras", "lightning", "torch", "transformers"):  # Each imports its framework.
+        return importlib.import_module(f"yoke.{name}")
     raise AttributeError(f"module 'yoke' has no attribute {name!r}")

@@ -152,6 +152,24 @@ def _refuse_summed_losses(model: keras.Model, batch: Nest) -> None:
             )
 
 
+def _refuse_summed_compute_loss(model: keras.Model, batch: Nest) -> None:
+    """A model's own `compute_loss` is weighted as a mean, which repeating a sample leaves alone."""
+    if getattr(model.compute_loss, "__func__", None) is keras.Model.compute_loss:
+        return
+
+    def loss_of(samples: int) -> float:
+        with keras.StatelessScope(collect_losses=True):
+            return float(_forward(model, _resized(_resized(batch, 1), samples), False)[1])
+
+    single, double, triple = map(loss_of, (1, 2, 3))
+    grows_evenly = math.isclose(triple - double, double - single, rel_tol=1e-2)
+    if grows_evenly and not math.isclose(double, single, rel_tol=1e-2):
+        raise InvalidArgument(
+            "yoke: the model's compute_loss grows with the batch, as a sum does, and so cannot be "
+            "weighted for uneven parts. Return the mean over the samples that it is given."
+        )
+
+
 def _forward(model: keras.Model, batch: Nest, training: bool) -> tuple[Nest, tf.Tensor]:
     """Returns the predictions and the loss."""
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
@@ -268,6 +286,7 @@ class _Split:
         if not self.first:
             if len(self._weights) > 1:
                 _refuse_summed_losses(self._model, batch)
+                _refuse_summed_compute_loss(self._model, batch)
             if self._is_measured:
                 self._measure(_probes(self._model, self._strategy, batch), _size_of(batch))
             self.first = self._plan(_size_of(batch))
@@ -462,6 +481,7 @@ def _whole_batch_means(model: keras.Model) -> Iterator[None]:
     from keras.src.losses import loss as losses
 
     reduce, update = losses.reduce_weighted_values, keras.metrics.Mean.update_state
+    average = tf.nn.compute_average_loss
     output_losses = model._compile_loss.metrics if model._compile_loss else []
 
     def reduce_part(
@@ -494,11 +514,16 @@ def _whole_batch_means(model: keras.Model) -> Iterator[None]:
             sample_weight = _part.fraction(metric.dtype)
         update(metric, values, sample_weight)
 
+    def average_part(*args: object, **kwargs: object) -> tf.Tensor:
+        """TensorFlow's own function also divides by the number of replicas."""
+        return average(*args, **kwargs) * model.distribute_strategy.num_replicas_in_sync
+
     hooks: list[tuple[object, str, Hook]] = [
         (losses, "reduce_weighted_values", reduce_part),
         (losses, "scale_loss_for_distribution", lambda loss: loss),
         (losses, "unscale_loss_for_distribution", lambda loss: loss),
         (keras.metrics.Mean, "update_state", update_part),
+        (tf.nn, "compute_average_loss", average_part),
     ]
     with _hooks_lock, ExitStack() as stack:
         for owner, name, hook in hooks:

@@ -171,7 +171,7 @@ test_own_kernels() {
   test_file "fold" tests_cuda transfer/collectives.cu '--test-case=collectives match*,16-bit*'
 }
 
-part torch any part_torch "yoke.torch's timing, memory probe and Loader, if python3 has PyTorch."
+part torch any part_torch "yoke.torch's timing, memory probe, DataParallel and Loader, if python3 has PyTorch."
 part_torch() {
   [[ -z $on_rig ]] || { skip_part "PyTorch cannot run on the virtual rig" && return; }
   command -v python3 >/dev/null || { skip_part "python3 was not found" && return; }
@@ -179,6 +179,8 @@ part_torch() {
     python_check $name torch_gpu.py $name
     ((status != 77)) || { skip_part "$(tail -n 1 "$log")" && return; }
   done
+  python_check DataParallel torch_gpu.py data_parallel "$work/planner"
+  ((status != 77)) || record skipped DataParallel "$(tail -n 1 "$log")"
   local label="a Loader under DDP"
   python_check "$label" torch_loader.py nccl "$work/planner"
   ((status != 77)) || record skipped "$label" "$(tail -n 1 "$log")"

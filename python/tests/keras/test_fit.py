@@ -258,3 +258,22 @@ def test_what_is_not_supported_is_refused() -> None:
     ]:
         with pytest.raises(yoke.InvalidArgument, match=cause):
             yoke.keras.fit(refused, x, Y, **QUIET, **options)
+
+
+def test_an_own_loss_may_average_as_tensorflow_does_and_may_not_sum() -> None:
+    def with_loss(reduce: Callable) -> Callable[[], keras.Model]:
+        class Own(keras.Sequential):
+            def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):  # noqa: ANN001, ANN202
+                return reduce(tf.square(y - y_pred)[:, 0])
+
+        def make() -> keras.Model:
+            model = Own([keras.Input((4,)), keras.layers.Dense(1)])
+            model.compile(optimizer="sgd")
+            return model
+
+        return make
+
+    data = Data((X, Y)).batch(8)
+    compare(with_loss(lambda each: tf.nn.compute_average_loss(each)), lambda: data, [3, 1])
+    with pytest.raises(yoke.InvalidArgument, match="grows with the batch"):
+        yoke.keras.fit(made(with_loss(tf.reduce_sum), TWO), data, shares=[3, 1], **QUIET)
