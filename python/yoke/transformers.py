@@ -179,7 +179,7 @@ class TrainerMixin(_Base):
             self._track_num_input_tokens(inputs)
         return total
 
-    # Only the next three methods use private members of Trainer and Accelerate.
+    # Only the methods below use private members of Trainer and Accelerate.
 
     def _forget_evaluation(self) -> None:
         """An earlier `evaluate` marks the model as prepared, and it would then get no DDP."""
@@ -200,6 +200,11 @@ class TrainerMixin(_Base):
     def _track_num_input_tokens(self, inputs: Mapping[str, Any]) -> None:
         if not isinstance(inputs, _Slot):
             super()._track_num_input_tokens(inputs)
+
+    def _finalize_training(self, *args: object, **options: object) -> Any:  # noqa: ANN401
+        """Trainer would add only this rank's part of the last losses to `train_loss`."""
+        self._tr_loss.copy_(self.accelerator.gather(self._tr_loss).mean())
+        return super()._finalize_training(*args, **options)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

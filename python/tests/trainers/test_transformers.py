@@ -154,6 +154,7 @@ CASES = {
         UNEVEN,
         {"per_device_train_batch_size": 6, "accelerator_config": {"split_batches": True}},
     ),
+    "unlogged last steps": Case("llama", UNEVEN, {"logging_steps": 4}, samples=17),
     "smoothing": Case("llama", UNEVEN, {"label_smoothing_factor": 0.1, "data_seed": 5}),
     "checkpointing": Case("llama", UNEVEN, {"activation_checkpointing": True}),
     "by length": Case("llama", UNEVEN, {"train_sampling_strategy": "group_by_length"}, samples=17),
@@ -237,11 +238,9 @@ def train(case: Case, folder: str, ranks: int, options: dict | None) -> dict[str
         trainer.evaluate()
         trainer.train()
     trainer.train(checkpoint)
-    names = "step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss"
-    logs = [
-        {name: log[name] for name in (*names, "num_input_tokens_seen") if name in log}
-        for log in trainer.state.log_history
-    ]
+    names = ["step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss"]
+    names += ["num_input_tokens_seen"] + ["train_loss"] * ("resume" not in case.variant)
+    logs = [{name: log[name] for name in names if name in log} for log in trainer.state.log_history]
     return {"weights": weights_of(trainer.model), "logs": logs, "events": events.seen}
 
 
