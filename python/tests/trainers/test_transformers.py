@@ -145,7 +145,7 @@ CASES = {
     "lora": Case("lora", {"shares": [1, 2]}, ACCUMULATED | EVALUATED | ADAM),
     "measured shares": Case("llama", {}, ACCUMULATED),
     "idle rank": Case(
-        "llama", {"shares": [1, 0], "limit": 6}, {"include_num_input_tokens_seen": "non_padding"}
+        "llama", {"shares": [1, 0]}, {"include_num_input_tokens_seen": "non_padding"}
     ),
     "last batch of one": Case("llama", UNEVEN, samples=13),
     "drop last": Case("llama", UNEVEN, ACCUMULATED | {"dataloader_drop_last": True}, samples=23),

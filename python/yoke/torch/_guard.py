@@ -21,14 +21,14 @@ class Guard:
         self.has_stray_gradients = False
         self._hooks = hooks
         self._since_call: set[torch.Tensor] = set()
-        self._may_update = True
+        self._may_update, self._is_repeat = True, False
         self._versions: tuple[int, int | None] | None = None
 
     @contextmanager
-    def watching(self, is_first: bool, is_last: bool) -> Iterator[None]:
+    def watching(self, is_first: bool, is_last: bool, is_repeat: bool) -> Iterator[None]:
         """Watches one micro-batch."""
         self.is_through_wrapper, self._versions = False, None
-        self._may_update = is_last
+        self._may_update, self._is_repeat = is_last, is_repeat
         with ExitStack() as stack:
             if not is_first:
                 self._expect_same_gradient(stack)
@@ -55,7 +55,8 @@ class Guard:
         self.has_stray_gradients = not self.is_through_wrapper
         if self._may_update:
             return
-        if self._hooks.model.in_lockstep:  # The wrapper may write the gradients in a callback.
+        # The wrapper may write the gradients in a callback, and a repeat's may yet be dropped.
+        if self._hooks.model.in_lockstep or self._is_repeat:
             queue = torch.autograd.Variable._execution_engine.queue_callback
             queue(lambda: queue(lambda: self._note_versions(parameter)))
         else:

@@ -186,7 +186,8 @@ class StepRun:
             stack.enter_context(self._model.no_sync())
         if self.current.size == 0:
             self._model.mute(stack)
-        stack.enter_context(self._guard.watching(number == 1, self._is_last))
+        is_repeat = self.current.size == 0
+        stack.enter_context(self._guard.watching(number == 1, self._is_last, is_repeat))
         stack.callback(self._run_missing_backward)
 
     def _run_missing_backward(self) -> None:
