@@ -8,12 +8,14 @@ import random
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
 import torch.distributed as dist
 import transformers
 
+import yoke.torch
 import yoke.transformers
 
 Sample = dict[str, torch.Tensor]
@@ -46,10 +48,13 @@ def parse_flags() -> argparse.Namespace:
     add("--shares", type=proportions, help="fixed proportions, such as 3,1 (measured speeds)")
     add("--limit", type=positive, help="the most samples that a rank takes at a time (--batch)")
     add("--output", type=Path, metavar="FOLDER", help="where to save the adapter (nowhere)")
+    add("--sharded", action="store_true", help="split the model among the ranks by their memory")
     flags = parser.parse_args()
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if flags.shares and len(flags.shares) != ranks:
         parser.error(f"--shares needs one number for each rank, and there are {ranks}")
+    if flags.sharded and "RANK" not in os.environ:
+        parser.error("--sharded needs torchrun")
     if flags.length < 2:
         parser.error("--length must be at least 2, since each token predicts the next")
     if flags.output:
@@ -116,13 +121,10 @@ def make_model(name: str, length: int) -> peft.PeftModel:
     return peft.get_peft_model(model, lora)
 
 
-def main() -> None:
-    flags = parse_flags()
-    transformers.set_seed(0)
-    transformers.logging.disable_progress_bar()
-    training, test = make_data(read_text(flags.data), flags.model, flags.length)
-    model = make_model(flags.model, flags.length)
-
+def with_trainer(
+    model: peft.PeftModel, training: list[Sample], test: list[Sample], flags: argparse.Namespace
+) -> tuple[str, float, float]:
+    """Returns a report, and the test loss before and after."""
     with tempfile.TemporaryDirectory() as scratch:
         args = transformers.TrainingArguments(
             output_dir=flags.output or scratch,
@@ -149,9 +151,63 @@ def main() -> None:
         after = trainer.evaluate()["eval_loss"]
         if flags.output:
             trainer.save_model()
+    return str(trainer.report()), before, after
 
-    if trainer.is_world_process_zero():
-        print(f"{trainer.report()}\ntest loss {before:.3f} before, {after:.3f} after")
+
+def with_sharded(
+    whole: peft.PeftModel,
+    training: Any,  # noqa: ANN401
+    test: Any,  # noqa: ANN401
+    flags: argparse.Namespace,
+) -> tuple[str, float, float]:
+    """Does the same for a model that need not fit on any one card."""
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    model = yoke.torch.Sharded(whole)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    batch, limit = flags.batch * dist.get_world_size(), flags.limit or flags.batch
+
+    def loss_of(samples: Sample) -> torch.Tensor:
+        loss: torch.Tensor = model(**{k: v.to(model.device) for k, v in samples.items()}).loss
+        return loss
+
+    @torch.no_grad()
+    def evaluate() -> float:
+        model.eval()
+        for step in yoke.torch.Loader(model, test, len(test), limit, shares=flags.shares):
+            for samples, _ in step:
+                step.record(loss_of(samples))
+            mean = step.mean()
+        return mean
+
+    before = evaluate()
+    model.train()
+    loader = yoke.torch.Loader(model, training, batch, limit, shares=flags.shares)
+    steps = (step for _ in range(flags.steps) for step in loader)
+    for step in itertools.islice(steps, flags.steps):
+        optimizer.zero_grad()
+        for samples, weight in step:
+            torch.autograd.backward(loss_of(samples) * weight)
+        model.clip_grad_norm_(1.0)
+        optimizer.step()
+    loader.close()
+    after = evaluate()
+    if flags.output and (weights := model.full_state_dict()):
+        whole.save_pretrained(flags.output, state_dict=weights)
+    return f"{model.report()}\n{loader.report()}", before, after
+
+
+def main() -> None:
+    flags = parse_flags()
+    transformers.set_seed(0)
+    transformers.logging.disable_progress_bar()
+    training, test = make_data(read_text(flags.data), flags.model, flags.length)
+    model = make_model(flags.model, flags.length)
+    train = with_sharded if flags.sharded else with_trainer
+    report, before, after = train(model, training, test, flags)
+    if os.environ.get("RANK", "0") == "0":
+        print(f"{report}\ntest loss {before:.3f} before, {after:.3f} after")
     if dist.is_initialized():
         dist.destroy_process_group()
 

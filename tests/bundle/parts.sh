@@ -181,7 +181,7 @@ part_torch() {
   done
   python_check DataParallel torch_gpu.py data_parallel "$work/planner"
   ((status != 77)) || record skipped DataParallel "$(tail -n 1 "$log")"
-  local label="a Loader under DDP"
+  local label="a Loader under DDP, and Sharded"
   python_check "$label" torch_loader.py nccl "$work/planner"
   ((status != 77)) || record skipped "$label" "$(tail -n 1 "$log")"
 }

@@ -1,7 +1,9 @@
 """Usage: torch_loader.py nccl|gloo PLANNER
 
-Trains with a yoke.torch.Loader under DDP, as the only rank: on GPU 0 with nccl, or on the CPU with
-gloo. A Loader needs the package's compiled planner. If the package has none, this compiles it from
+Trains with a yoke.torch.Loader, under DDP and with a Sharded model, as the only rank: on GPU 0 with
+nccl, or on the CPU with gloo.
+
+A Loader needs the package's compiled planner. If the package has none, this compiles it from
 the folder PLANNER, which holds plan.cpp, yoke's `include` and nanobind. Exits with 77 if it cannot.
 """
 
@@ -14,7 +16,7 @@ import sys
 import sysconfig
 import tempfile
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -93,6 +95,40 @@ def check_training(device: torch.device, limit: int | None) -> float:
     return report.seconds
 
 
+def check_sharded(device: torch.device) -> str:
+    """The weights must be those of plain training, and a GPU's peak what the placement expects."""
+    from yoke.torch._loader import Loader
+    from yoke.torch._sharded import Sharded
+
+    def train(model: torch.nn.Module, steps: Any) -> None:  # noqa: ANN401
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for step in steps:
+            optimizer.zero_grad()
+            for (x,), weight in step:
+                torch.autograd.backward(model(x.to(device)).square().mean() * weight)
+            optimizer.step()
+
+    torch.manual_seed(0)
+    width = 1024 if device.type == "cuda" else 32
+    twin = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(16))).double()
+    data, on_gpu = TensorDataset(torch.rand(24, width).double()), device.type == "cuda"
+    plain = copy.deepcopy(twin).to(device)  # This also makes cuBLAS's workspaces.
+    train(plain, ([(data[i : i + 8], 1)] for i in (0, 8, 16)))
+    expected = plain.cpu().state_dict()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device) if on_gpu else 0
+    model = Sharded(twin, device=device)
+    train(model, Loader(model, data, 8, 4, shuffle=False))
+    torch.testing.assert_close(model.full_state_dict(), expected)
+    if not on_gpu:
+        return "a Sharded model too"
+    planned = model.report().ranks[0].state_bytes + model.report().in_flight_bytes
+    ratio = (torch.cuda.max_memory_allocated(device) - before) / planned
+    assert 0.9 < ratio < 1.01, f"a Sharded model's peak was {ratio:.3f} of its placement"
+    return f"a Sharded model too, at {ratio:.3f} of its planned memory"
+
+
 def main(backend: str, planner: Path) -> None:
     if not dist.is_available() or not dist.is_gloo_available():
         skip("this torch has no gloo, which a Loader's own messages use")
@@ -106,10 +142,11 @@ def main(backend: str, planner: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
         whole, in_pieces = check_training(device, None), check_training(device, 40)
+        sharded = check_sharded(device)
         dist.destroy_process_group()
     print(
         f"result: the weights of plain training, with one {backend} rank; a step took "
-        f"{1e3 * whole:.1f} ms, and {1e3 * in_pieces:.1f} ms in micro-batches"
+        f"{1e3 * whole:.1f} ms, and {1e3 * in_pieces:.1f} ms in micro-batches; {sharded}"
     )
 
 

@@ -121,7 +121,7 @@ TEST_CASE("ten times the size takes about ten times the work, traffic and scratc
   const std::vector<double> small = costs_for(6000), large = costs_for(60'000);
   for (std::size_t i = 0; i < small.size(); ++i) {
     CAPTURE(i);
-    CHECK(large[i] <= 12 * small[i]);
+    CHECK(large[i] <= 13 * small[i]); // As n log n grows, for the sorts and the searches.
   }
 }
 

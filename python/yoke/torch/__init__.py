@@ -1,9 +1,21 @@
-"""Uneven batches for DistributedDataParallel and DataParallel."""
+"""Uneven batches for DistributedDataParallel and DataParallel, and uneven training state."""
 
 from ._data_parallel import DataParallel
 from ._loader import Loader
+from ._placement import Placement, RankPlacement
 from ._probe import largest_batch
 from ._report import RankReport, Report
+from ._sharded import Sharded
 from ._step import Step
 
-__all__ = ["DataParallel", "Loader", "RankReport", "Report", "Step", "largest_batch"]
+__all__ = [
+    "DataParallel",
+    "Loader",
+    "Placement",
+    "RankPlacement",
+    "RankReport",
+    "Report",
+    "Sharded",
+    "Step",
+    "largest_batch",
+]

@@ -12,6 +12,7 @@ from ..errors import InvalidArgument
 from ._ddp import DDPModel
 from ._epochs import Epochs
 from ._model import Model
+from ._sharded import Sharded, ShardedModel
 
 _OWN_OPTIONS = {"batch_size", "batch_sampler", "in_order"}
 
@@ -20,11 +21,13 @@ def adapter_of(model: object) -> Model:
     model = getattr(model, "_orig_mod", model)  # As torch.compile wraps it.
     if isinstance(model, DistributedDataParallel):
         return DDPModel(model)
+    if isinstance(model, Sharded):
+        return ShardedModel(model)
     if not isinstance(model, nn.Module):
         raise InvalidArgument(f"yoke: a Loader needs a model, and got a {type(model).__name__}.")
     if dist.is_initialized() and dist.get_world_size() > 1:
         raise InvalidArgument(
-            "yoke: on several ranks, a Loader needs a model in DistributedDataParallel."
+            "yoke: on several ranks, a Loader needs a model in DistributedDataParallel or Sharded."
         )
     return Model(model, model)
 

@@ -1,0 +1,285 @@
+"""Fetches and frees a Sharded model's blocks as its passes reach them.
+
+A boundary in the autograd graph follows each block. Autograd runs the newest nodes first, so when
+it reaches one block's boundary, it has finished with the block after it. A node that is older than
+the whole pass marks the end.
+"""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import Error, InvalidArgument
+from ._autocast import Casts
+from ._blocks import Block
+from ._group import Group
+from ._model import WaitListener
+
+_ACTIONS = (
+    "starts the forward pass of",
+    "ends the forward pass of",
+    "starts the backward pass of",
+    "ends the backward pass of",
+    "clips the gradients of",
+    "gathers",
+    "saves or loads",
+)
+FORWARD, FORWARD_END, BACKWARD, BACKWARD_END, CLIP, GATHER, CHECKPOINT = range(len(_ACTIONS))
+
+
+class _Boundary(torch.autograd.Function):
+    """Passes tensors on, and calls a function before their gradients go back."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[[], None], _: object, *tensors: torch.Tensor) -> Any:  # noqa: ANN401
+        ctx.function = function
+        ctx.set_materialize_grads(False)
+        return tuple(t.detach() for t in tensors)  # A view could not be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:  # noqa: ANN401
+        ctx.function()
+        return None, None, *gradients
+
+
+def _replace(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:  # noqa: ANN401
+    """Applies a function to those tensors of an output that need a gradient."""
+    if isinstance(value, torch.Tensor):
+        return function(value) if value.requires_grad else value
+    if isinstance(value, tuple | list):
+        items = [_replace(item, function) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        changed: Any = copy.copy(value)
+        for key, item in value.items():
+            changed[key] = _replace(item, function)
+        return changed
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        changed = copy.copy(value)
+        vars(changed).update(_replace(vars(value), function))
+        return changed
+    return value
+
+
+class Passes:
+    """A rank holds three buffers at most: of two blocks and their gradients, or of one and two.
+
+    The root, which has the parameters outside the blocks, stays for the whole of a pass.
+    """
+
+    def __init__(
+        self,
+        modules: list[nn.Module],
+        blocks: list[Block],
+        group: Group,
+        device: torch.device,
+        at_start: Callable[[], None],
+        at_end: Callable[[bool], None],
+    ) -> None:
+        self.listener: WaitListener | None = None
+        self.is_muted = False  # Whether this rank's samples are a Loader's repeats.
+        self.is_backward = False
+        self._blocks, self._root, self._group, self._device = blocks, blocks[0], group, device
+        self._at_start, self._at_end = at_start, at_end
+        self._after = dict(pairwise(blocks))  # The order of the last forward pass, both ways.
+        self._before: dict[Block, Block] = {}
+        self._latest: Block | None = None  # It is None outside a forward pass.
+        self._active: Block | None = None  # The block whose gradients are being computed.
+        self._reducing: Block | None = None
+        self._prefetched: Block | None = None
+        self._owes_prefetch = self._is_float16 = False
+        self._awaited = 0  # The gradients that are to come before the next fetch starts.
+        self._end: torch.Tensor | None = None
+        self._calls: list[tuple[ExitStack, Casts]] = []
+        self._hooked: set[torch.Tensor] = set()
+        modules[0].register_forward_pre_hook(self._before_model, prepend=True)
+        modules[0].register_forward_hook(self._after_model, always_call=True)
+        for module, block in zip(modules[1:], blocks[1:], strict=True):
+            module.register_forward_pre_hook(partial(self._before_block, block), prepend=True)
+            module.register_forward_hook(partial(self._after_block, block), always_call=True)
+
+    @contextmanager
+    def meeting(self, action: int, block: Block) -> Iterator[None]:
+        """Surrounds collective calls, once it is sure that all ranks will make the same ones."""
+        with self._waiting():
+            trained = zlib.crc32(bytes(p.requires_grad for p in block.parameters))
+            mine = torch.tensor([action, self._blocks.index(block), trained], device="cpu")
+            work, rows = self._group.start_all_gather(mine)
+            if work is not None:
+                work.wait()
+            first, *others = (row.tolist() for row in rows)
+            for rank, other in enumerate(others, 1):
+                if other[:2] != first[:2]:
+                    does = [f"{_ACTIONS[a]} {self._blocks[b].name}" for a, b, _ in (first, other)]
+                    raise Error(
+                        f"yoke: rank 0 {does[0]}, while rank {rank} {does[1]}. Every rank must run "
+                        "the same blocks in the same order. Choose any to skip with one seed."
+                    )
+                if other != first:
+                    raise Error(
+                        f"yoke: ranks 0 and {rank} have frozen different parameters of {block.name}"
+                        ". Freeze those of model.module, since model.parameters() is one rank's."
+                    )
+            yield
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        if self.listener is not None:
+            self.listener.on_wait_start(self.is_backward)
+        yield
+        if self.listener is not None:
+            self.listener.on_wait_end()
+
+    def _take(self, block: Block | None) -> None:
+        """Waits until that block is here, and drops any other that was fetched ahead."""
+        ahead, self._prefetched = self._prefetched, None
+        if ahead is not None and ahead is not block:
+            ahead.wait()
+            ahead.free()
+        if block is not None:
+            if not block.is_fetched:
+                block.start_fetch()
+            block.wait()
+
+    def _prefetch(self, block: Block | None) -> None:
+        if block is not None and not block.is_fetched and block is not self._root:
+            block.start_fetch()
+            self._prefetched = block
+
+    def _bounded(self, output: object, function: Callable[[], None]) -> tuple[object, bool]:
+        """Returns the output behind a boundary, and whether it has a tensor to put there."""
+        tensors: dict[torch.Tensor, torch.Tensor] = {}
+        _replace(output, lambda t: tensors.setdefault(t, t))
+        if not tensors or not torch.is_grad_enabled():
+            return output, False
+        end = None if self.is_backward else self._end
+        behind = _Boundary.apply(function, end, *tensors)  # type: ignore[no-untyped-call, unused-ignore]
+        return _replace(output, dict(zip(tensors, behind, strict=True)).__getitem__), True
+
+    def _before_model(self, *_: object) -> None:
+        self.finish_backward()  # torch.autograd.grad stops before the end.
+        with self.meeting(FORWARD, self._root):
+            self._root.start_fetch()
+            self._at_start()
+            self._root.wait()
+            self._prefetch(self._after.get(self._root))
+        kind = self._device.type
+        self._is_float16 = (
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+        )
+        seed = torch.zeros((), device=self._device, requires_grad=True)
+        (self._end,) = _Boundary.apply(self.finish_backward, None, seed)  # type: ignore[no-untyped-call, unused-ignore]
+        self._latest = self._root
+
+    def _after_model(self, _: object, __: object, output: object) -> object:
+        last, self._latest = self._latest, None
+        if last is None or output is None:  # The pass has raised.
+            return None
+        with self.meeting(FORWARD_END, self._root):
+            self._take(None)
+        self._after.pop(last, None)
+        self._before[self._root] = last
+        output, has_boundary = self._bounded(output, partial(self._enter, self._root, []))
+        if not has_boundary:
+            self._root.free()
+            if torch.is_grad_enabled() and any(block.trainable() for block in self._blocks):
+                raise InvalidArgument(
+                    "yoke: a Sharded model must return tensors that need a gradient, alone or in "
+                    "tuples, lists, dicts or dataclasses. For inference, use torch.no_grad()."
+                )
+        return output
+
+    def _before_block(self, block: Block, *_: object) -> None:
+        stack, casts = ExitStack(), Casts((), self._device.type)
+        self._calls.append((stack, casts))
+        if self.is_backward:  # Checkpointing runs it again.
+            return self._enter(block, [])
+        if self._latest is None:
+            raise Error(f"yoke: {block.name} was called outside the model. Call the whole model.")
+        with self.meeting(FORWARD, block):
+            self._take(block)
+            self._after[self._latest], self._before[block] = block, self._latest
+            self._latest = block
+            self._prefetch(self._after.get(block))
+        if torch.is_autocast_enabled(self._device.type):
+            self._calls[-1] = stack, stack.enter_context(Casts(block.parameters, self._device.type))
+
+    def _after_block(self, block: Block, _: object, __: object, output: object) -> object:
+        stack, mode = self._calls.pop()
+        stack.close()
+        casts = list(mode.made.items())
+        if not self.is_backward and block is not self._prefetched:
+            block.casts += casts
+            block.free()
+        return self._bounded(output, partial(self._enter, block, casts))[0]
+
+    def _enter(self, block: Block, casts: list[tuple[nn.Parameter, torch.Tensor]]) -> None:
+        """The backward pass has reached a block, or the model's output."""
+        if not self.is_backward:
+            self.is_backward = True
+            with self.meeting(BACKWARD, self._root):
+                self._take(self._root)
+                self._open(self._root)
+                self._prefetch(self._before.get(self._root))
+        if block is not self._root and block is not self._active:
+            with self.meeting(BACKWARD, block):
+                self._leave_active()
+                self._take(block)
+                self._open(block)
+                self._active, self._owes_prefetch = block, True
+                self._awaited = (len(block.trainable()) + 1) // 2
+                if self._awaited == 0:
+                    self._move_on()
+        block.restore(casts)
+
+    def _open(self, block: Block) -> None:
+        block.open_gradients()
+        for p in block.trainable():
+            if p not in self._hooked:
+                self._hooked.add(p)
+                p.register_post_accumulate_grad_hook(partial(self._on_gradient, block))  # type: ignore[no-untyped-call, unused-ignore]
+
+    def _on_gradient(self, block: Block, parameter: torch.Tensor) -> None:
+        if not self.is_muted:
+            block.used.add(parameter)
+        if block is not self._active or not self._owes_prefetch:
+            return
+        # The first half of a block's work hides the last reduction, and the second the next fetch.
+        self._awaited -= 1
+        if self._awaited <= 0:
+            with self._waiting():
+                self._move_on()
+
+    def _move_on(self) -> None:
+        """Ranks may come here at different points, but always between the same two meetings."""
+        if self._reducing is not None:
+            self._reducing.wait()
+        if self._owes_prefetch and self._active is not None:
+            self._prefetch(self._before.get(self._active))
+        self._reducing, self._owes_prefetch = None, False
+
+    def _leave_active(self) -> None:
+        self._move_on()
+        if self._active is not None:
+            self._active.free_and_reduce()
+        self._reducing, self._active = self._active, None
+
+    def finish_backward(self) -> None:
+        if not self.is_backward:
+            return
+        with self.meeting(BACKWARD_END, self._root):
+            self._leave_active()
+            self._move_on()
+            self._root.free_and_reduce()
+            self._root.wait()
+            self._take(None)
+            self._at_end(self._is_float16)
+        self.is_backward = False

@@ -1,0 +1,101 @@
+"""Chooses the owner of each block of a Sharded model, by memory."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import nn
+
+from .._plan import DeviceInfo, MemoryWeighted, Workload, plan
+from ..errors import CapacityError
+from ._blocks import bytes_of
+from ._memory import describe
+
+_FOR_STATE = 0.75  # The rest is for activations, and for an optimizer's temporaries.
+
+
+@dataclass(frozen=True)
+class RankPlacement:
+    device: str
+    memory: int  # The bytes that it has for training state.
+    blocks: list[str]
+    state_bytes: int  # Of those blocks' parameters, gradients and optimizer state.
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: list[RankPlacement]
+    in_flight_bytes: int  # What every rank needs beside its own blocks.
+
+    def __str__(self) -> str:
+        lines = [f"Each rank keeps {_size(self.in_flight_bytes)} for the blocks in flight."]
+        for number, rank in enumerate(self.ranks):
+            names = (
+                rank.blocks if len(rank.blocks) < 4 else [*rank.blocks[:2], "...", rank.blocks[-1]]
+            )
+            lines.append(
+                f"  rank {number} ({rank.device}): {_size(rank.state_bytes)} of "
+                f"{_size(rank.memory)}, for {', '.join(names) or 'no block'}"
+            )
+        return "\n".join(lines)
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+
+
+def default_memory(module: nn.Module, device: torch.device, ranks: int) -> int:
+    """Ranks on a CPU are taken to share one machine."""
+    if device.type != "cuda":
+        return int(_FOR_STATE * describe(device)[1] / ranks)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    held = bytes_of(p for p in module.parameters() if p.device == device)
+    return int(_FOR_STATE * (torch.cuda.mem_get_info(device)[0] + cached + held))
+
+
+def needs(groups: list[list[nn.Parameter]], optimizer_states: float) -> tuple[list[int], int]:
+    """Returns the bytes that each group takes on its owner, and those in flight on every rank."""
+    weights = [bytes_of(group) for group in groups]
+    gradients = [bytes_of(p for p in group if p.requires_grad) for group in groups]
+    block, gradient = max(weights[1:], default=0), max(gradients[1:], default=0)
+    # Autograd may hold two more gradients of a tied parameter, which it adds up at the very end.
+    tied = max((p.nbytes for p in groups[0] if p.requires_grad), default=0)
+    beside_root = max(2 * block + gradient, block + gradient + 2 * tied)
+    states = [w + int((1 + optimizer_states) * g) for w, g in zip(weights, gradients, strict=True)]
+    return states, weights[0] + gradients[0] + beside_root
+
+
+def place(
+    names: list[str], states: list[int], in_flight: int, ranks: list[tuple[str, int]]
+) -> tuple[Placement, list[int]]:
+    """Takes each rank's device and memory. Returns the owners too, or raises CapacityError."""
+    work = Workload(len(states), bytes_prefix=[*accumulate(states, initial=0)])
+
+    def counts(more: int = 0) -> list[int]:
+        rooms = [memory + more - in_flight for _, memory in ranks]
+        try:
+            devices = [DeviceInfo(total_memory=max(room, 1)) for room in rooms]
+            return plan(MemoryWeighted(), devices, work) if min(rooms) >= 0 else []
+        except CapacityError:
+            return []
+
+    memories = [memory for _, memory in ranks]
+    if not (owned := counts()):
+        missing = bisect_left(range(sum(states) + in_flight + 1), 1, key=lambda n: bool(counts(n)))
+        raise CapacityError(
+            f"yoke: the model has {_size(sum(states))} of training state, and each rank needs "
+            f"{_size(in_flight)} for the blocks in flight. The ranks have "
+            f"{', '.join(map(_size, memories))}, and each is {_size(missing)} short. Freeze "
+            "parameters, use smaller blocks or more cards, or raise memory.",
+            sum(memories) + missing * len(ranks),
+            memories,
+        )
+    owners = [rank for rank, count in enumerate(owned) for _ in range(count)]
+    placed = []
+    for rank, (device, memory) in enumerate(ranks):
+        own = [i for i, owner in enumerate(owners) if owner == rank]
+        state = sum(states[i] for i in own)
+        placed.append(RankPlacement(device, memory, [names[i] for i in own], state))
+    return Placement(placed, in_flight), owners
