@@ -141,6 +141,24 @@ def test_two_forward_passes_and_a_skipped_step() -> None:
     on_ranks(2, with_two_passes_and_a_skip)
 
 
+def with_a_pass_that_raises(rank: int) -> None:
+    plain, model = make_net(), Sharded(make_net())
+    for each, net in (plain, plain), (model, model.module):
+        optimizer = torch.optim.SGD(each.parameters(), lr=0.1)
+        for _ in range(2):
+            net.order = [0, 1, 2, 3, 4]
+            loss_of(each, DATA[:4]).backward()
+            net.order = [0, 1, 2, 3, 99]  # The last block is on its way when the pass raises.
+            with pytest.raises(IndexError):
+                loss_of(each, DATA[:4])
+            optimizer.step()
+    assert_same(model, plain)
+
+
+def test_a_pass_that_raises_leaves_no_old_weights() -> None:
+    on_ranks(2, with_a_pass_that_raises)
+
+
 def under_autocast(rank: int) -> None:
     batch = [DATA[:8][0].float(), *DATA[:8][1:]]
     plain, model = make_net().float(), Sharded(make_net().float())
@@ -253,6 +271,7 @@ def with_mistakes(rank: int) -> None:
     loss = loss_of(model, DATA[:4])
     with pytest.raises(yoke.Error, match="starts the backward pass .* clips the gradients"):
         model.clip_grad_norm_(1) if rank else loss.backward()
+    assert_same(model, make_net())
 
     model = Sharded(make_net())
     for p in model.parameters():

@@ -94,7 +94,9 @@ class Passes:
         self._latest: Block | None = None  # It is None outside a forward pass.
         self._active: Block | None = None  # The block whose gradients are being computed.
         self._reducing: Block | None = None
-        self._prefetched: Block | None = None
+        self._ahead: list[Block] = []  # Those that were fetched ahead, in that order.
+        self._next: Block | None = None  # To be fetched ahead when the next meeting starts.
+        self._unchecked: tuple[Any, list[torch.Tensor]] | None = None
         self._owes_prefetch = self._is_float16 = False
         self._awaited = 0  # The gradients that are to come before the next fetch starts.
         self._end: torch.Tensor | None = None
@@ -108,27 +110,47 @@ class Passes:
 
     @contextmanager
     def meeting(self, action: int, block: Block) -> Iterator[None]:
-        """Surrounds collective calls, once it is sure that all ranks will make the same ones."""
+        """Surrounds collective calls, once it is sure that all ranks will make the same ones.
+
+        It first makes those that follow from the last meeting, whatever each rank does now. A rank
+        that has come to the expected block needs no others, and computes while the answers travel.
+        """
         with self._waiting():
+            self._check()
             trained = zlib.crc32(bytes(p.requires_grad for p in block.parameters))
             mine = torch.tensor([action, self._blocks.index(block), trained], device="cpu")
-            work, rows = self._group.start_all_gather(mine)
-            if work is not None:
-                work.wait()
-            first, *others = (row.tolist() for row in rows)
-            for rank, other in enumerate(others, 1):
-                if other[:2] != first[:2]:
-                    does = [f"{_ACTIONS[a]} {self._blocks[b].name}" for a, b, _ in (first, other)]
-                    raise Error(
-                        f"yoke: rank 0 {does[0]}, while rank {rank} {does[1]}. Every rank must run "
-                        "the same blocks in the same order. Choose any to skip with one seed."
-                    )
-                if other != first:
-                    raise Error(
-                        f"yoke: ranks 0 and {rank} have frozen different parameters of {block.name}"
-                        ". Freeze those of model.module, since model.parameters() is one rank's."
-                    )
+            self._leave_active()
+            self._prefetch(self._next)
+            self._next, self._unchecked = None, self._group.start_all_gather(mine)
+            if action not in (FORWARD, BACKWARD) or self._ahead[:1] != [block]:
+                self._check()
             yield
+
+    def _check(self) -> None:
+        """Waits for the answers at the last meeting, and raises on every rank if they differ."""
+        (work, rows), self._unchecked = self._unchecked or (None, []), None
+        if work is None:
+            return
+        work.wait()
+        first, *others = (row.tolist() for row in rows)
+        for rank, other in enumerate(others, 1):
+            if other == first:
+                continue
+            self._take(None)
+            self._active = self._next = None
+            for block in self._blocks[1:]:
+                block.free()
+            does = [f"{_ACTIONS[a]} {self._blocks[b].name}" for a, b, _ in (first, other)]
+            if other[:2] != first[:2]:
+                raise Error(
+                    f"yoke: rank 0 {does[0]}, while rank {rank} {does[1]}. Every rank must run "
+                    "the same blocks in the same order. Choose any to skip with one seed."
+                )
+            raise Error(
+                f"yoke: ranks 0 and {rank} have frozen different parameters of "
+                f"{self._blocks[first[1]].name}. Freeze those of model.module, since "
+                "model.parameters() is one rank's."
+            )
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -139,9 +161,8 @@ class Passes:
             self.listener.on_wait_end()
 
     def _take(self, block: Block | None) -> None:
-        """Waits until that block is here, and drops any other that was fetched ahead."""
-        ahead, self._prefetched = self._prefetched, None
-        if ahead is not None and ahead is not block:
+        """Waits until that block is here, and drops those that were fetched ahead of it."""
+        while self._ahead and (ahead := self._ahead.pop(0)) is not block:
             ahead.wait()
             ahead.free()
         if block is not None:
@@ -151,8 +172,14 @@ class Passes:
 
     def _prefetch(self, block: Block | None) -> None:
         if block is not None and not block.is_fetched and block is not self._root:
+            self._check()
             block.start_fetch()
-            self._prefetched = block
+            self._ahead.append(block)
+
+    def _prefetch_after(self, block: Block) -> None:
+        following = self._after.get(block)
+        self._prefetch(following)
+        self._next = following and self._after.get(following)
 
     def _bounded(self, output: object, function: Callable[[], None]) -> tuple[object, bool]:
         """Returns the output behind a boundary, and whether it has a tensor to put there."""
@@ -167,10 +194,11 @@ class Passes:
     def _before_model(self, *_: object) -> None:
         self.finish_backward()  # torch.autograd.grad stops before the end.
         with self.meeting(FORWARD, self._root):
+            self._take(None)  # A pass that raised has left them, and their weights may be old.
             self._root.start_fetch()
             self._at_start()
             self._root.wait()
-            self._prefetch(self._after.get(self._root))
+            self._prefetch_after(self._root)
         kind = self._device.type
         self._is_float16 = (
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
@@ -208,7 +236,7 @@ class Passes:
             self._take(block)
             self._after[self._latest], self._before[block] = block, self._latest
             self._latest = block
-            self._prefetch(self._after.get(block))
+            self._prefetch_after(block)
         if torch.is_autocast_enabled(self._device.type):
             self._calls[-1] = stack, stack.enter_context(Casts(block.parameters, self._device.type))
 
@@ -216,7 +244,7 @@ class Passes:
         stack, mode = self._calls.pop()
         stack.close()
         casts = list(mode.made.items())
-        if not self.is_backward and block is not self._prefetched:
+        if not self.is_backward and block not in self._ahead:
             block.casts += casts
             block.free()
         return self._bounded(output, partial(self._enter, block, casts))[0]
@@ -231,7 +259,6 @@ class Passes:
                 self._prefetch(self._before.get(self._root))
         if block is not self._root and block is not self._active:
             with self.meeting(BACKWARD, block):
-                self._leave_active()
                 self._take(block)
                 self._open(block)
                 self._active, self._owes_prefetch = block, True
@@ -276,7 +303,6 @@ class Passes:
         if not self.is_backward:
             return
         with self.meeting(BACKWARD_END, self._root):
-            self._leave_active()
             self._move_on()
             self._root.free_and_reduce()
             self._root.wait()
