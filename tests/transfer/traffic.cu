@@ -131,10 +131,11 @@ TEST_CASE("a length that wavers costs no allocation") {
   dice random(1);
   sharded_vector<int> x(pool, 30'000);
   x.resize(30'001);
-  CHECK(counted("allocations", [&] {
-          for (int step = 0; step < 50; ++step)
-            x.resize(29'700 + random.below(600));
-        }) == 0);
+  const auto waver = [&] {
+    for (int step = 0; step < 50; ++step)
+      x.resize(29'700 + random.below(600));
+  };
+  CHECK(counted("allocations", waver) == 0);
 }
 
 } // namespace test::traffic
