@@ -237,6 +237,10 @@ def test_a_meta_model_is_initialized_and_statistics_are_those_of_rank_0() -> Non
     on_ranks(2, with_norms_from_meta)
 
 
+def penalty_of(model: nn.Module) -> Any:  # noqa: ANN401
+    return sum(p.square().sum() for name, p in model.named_parameters() if "first" in name)
+
+
 def with_mistakes(rank: int) -> None:
     net = make_net()
     before = copy.deepcopy(net.state_dict())
@@ -272,6 +276,13 @@ def with_mistakes(rank: int) -> None:
     with pytest.raises(yoke.Error, match="starts the backward pass .* clips the gradients"):
         model.clip_grad_norm_(1) if rank else loss.backward()
     assert_same(model, make_net())
+
+    for is_early in False, True:
+        model = Sharded(make_net())
+        penalty = penalty_of(model) if is_early else 0
+        loss = loss_of(model, DATA[:4]) + (penalty or penalty_of(model))
+        with pytest.raises(yoke.Error, match="was used outside"):
+            loss.backward()
 
     model = Sharded(make_net())
     for p in model.parameters():

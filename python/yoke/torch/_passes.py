@@ -199,6 +199,7 @@ class Passes:
             self._at_start()
             self._root.wait()
             self._prefetch_after(self._root)
+        self._watch_parameters()
         kind = self._device.type
         self._is_float16 = (
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
@@ -213,6 +214,7 @@ class Passes:
             return None
         with self.meeting(FORWARD_END, self._root):
             self._take(None)
+        self._watch_parameters()
         self._after.pop(last, None)
         self._before[self._root] = last
         output, has_boundary = self._bounded(output, partial(self._enter, self._root, []))
@@ -255,26 +257,35 @@ class Passes:
             self.is_backward = True
             with self.meeting(BACKWARD, self._root):
                 self._take(self._root)
-                self._open(self._root)
+                self._root.open_gradients()
                 self._prefetch(self._before.get(self._root))
         if block is not self._root and block is not self._active:
             with self.meeting(BACKWARD, block):
                 self._take(block)
-                self._open(block)
+                block.open_gradients()
                 self._active, self._owes_prefetch = block, True
                 self._awaited = (len(block.trainable()) + 1) // 2
                 if self._awaited == 0:
                     self._move_on()
         block.restore(casts)
 
-    def _open(self, block: Block) -> None:
-        block.open_gradients()
-        for p in block.trainable():
-            if p not in self._hooked:
-                self._hooked.add(p)
-                p.register_post_accumulate_grad_hook(partial(self._on_gradient, block))  # type: ignore[no-untyped-call, unused-ignore]
+    def _watch_parameters(self) -> None:
+        """A change of type gives a parameter a new node, so a use outside the pass ends apart."""
+        for block in self._blocks if torch.is_grad_enabled() else ():
+            for p in block.trainable():
+                data, other = p.data, torch.float32 if p.is_complex() else torch.complex64
+                p.data = data.new_empty(0, dtype=other)
+                p.data = data
+                if p not in self._hooked:
+                    self._hooked.add(p)
+                    p.register_post_accumulate_grad_hook(partial(self._on_gradient, block))  # type: ignore[no-untyped-call, unused-ignore]
 
     def _on_gradient(self, block: Block, parameter: torch.Tensor) -> None:
+        if not self.is_backward or block not in (self._root, self._active):
+            raise Error(
+                f"yoke: a parameter of {block.name} was used outside it, where not every rank has "
+                "it. For a penalty on the weights, use the optimizer's weight_decay."
+            )
         if not self.is_muted:
             block.used.add(parameter)
         if block is not self._active or not self._owes_prefetch:
