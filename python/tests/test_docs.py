@@ -1,4 +1,4 @@
-"""The code blocks of docs/python.md run, and do what the page says."""
+"""The code blocks of docs/python.md and docs/sharded.md run, and do what the pages say."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,10 @@ from ranks import loss_of, make_data, make_ddp, make_model, on_ranks, weights_of
 from torch import nn
 
 PAGE = Path(__file__).parents[2] / "docs/python.md"
+
+
+def blocks_of(page: Path) -> list[str]:
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def run_page(_rank: int) -> dict[str, Any]:
@@ -23,7 +27,7 @@ def run_page(_rank: int) -> dict[str, Any]:
         "optimizer": torch.optim.SGD(ddp.parameters(), lr=0.1),
         "loss_fn": nn.functional.cross_entropy,
     }
-    for block in re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE):
+    for block in blocks_of(PAGE):
         exec(compile(block, PAGE, "exec"), names)
         for call, shown in re.findall(r"^(yoke\..*\))  # (\[.*\]):", block, re.MULTILINE):
             names["plans"] = [*names.get("plans", []), (str(eval(call, names)), shown)]
@@ -44,3 +48,19 @@ def test_the_pages_code_runs() -> None:
     assert abs(first["validation"]) < 1e-12
     assert (first["epoch"], first["limit"], first["batches tracked"]) == (3, 256, 0)
     assert all(result == shown for result, shown in first["plans"])
+
+
+def run_sharded_page(rank: int, folder: Path) -> None:
+    data, plain = torch.utils.data.TensorDataset(*make_data(64).tensors[:2]), make_model()
+    names: dict[str, Any] = {"torch": torch, "module": make_model(), "dataset": data}
+    names |= {"loss_fn": nn.functional.cross_entropy, "folder": folder}
+    exec("".join(blocks_of(PAGE.with_name("sharded.md"))), names)
+    loss_of(plain, data.tensors).backward()
+    nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+    torch.optim.AdamW(plain.parameters()).step()
+    expected = plain.state_dict() if rank == 0 else {}
+    torch.testing.assert_close(names["weights"], expected, rtol=0, atol=1e-12)
+
+
+def test_the_sharded_pages_code_runs(tmp_path: Path) -> None:
+    on_ranks(2, run_sharded_page, tmp_path)
