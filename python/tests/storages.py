@@ -1,5 +1,6 @@
 """Measures the memory of the tensors that are really alive."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,19 +16,22 @@ class LiveStorages(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.peak = 0
+        self._lock = threading.RLock()  # Gloo's threads run their operations in this mode too.
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def now(self) -> int:
-        return sum(storage.nbytes() for storage in self._storages)
+        with self._lock:
+            return sum(storage.nbytes() for storage in self._storages)
 
     def __torch_dispatch__(
         self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Any:  # noqa: ANN401
         result = func(*args, **kwargs or {})
-        count = len(self._storages)
-        for t in tree_leaves(result):
-            if isinstance(t, torch.Tensor) and not t.is_meta:
-                self._storages.add(t.untyped_storage())
-        if len(self._storages) > count or "c10d" in str(func):  # A fetch resizes a storage.
-            self.peak = max(self.peak, self.now())
+        with self._lock:
+            count = len(self._storages)
+            for t in tree_leaves(result):
+                if isinstance(t, torch.Tensor) and not t.is_meta:
+                    self._storages.add(t.untyped_storage())
+            if len(self._storages) > count or "c10d" in str(func):  # A fetch resizes a storage.
+                self.peak = max(self.peak, self.now())
         return result
