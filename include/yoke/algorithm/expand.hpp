@@ -57,10 +57,9 @@ template <class T = void, input_range In, element_function<std::int64_t, In> Cou
     std::uint64_t* const ends = all_ends.on<std::uint64_t>(d);
     const auto counts = mapped<std::int64_t>(source(c), count);
     on_backend(c, [&](auto on) {
-      scan_items<true>(on, c.size(),
-                       tabulated<std::uint64_t>(result_count<decltype(counts)>{counts, ends + n}),
-                       ends + first, first > 0 ? ends + first - 1 : nullptr,
-                       returning<std::uint64_t>(std::plus{}), false);
+      scan_items<true>(
+          on, c.size(), tabulated<std::uint64_t>(result_count<decltype(counts)>{counts, ends + n}),
+          ends + first, first > 0 ? ends + first - 1 : nullptr, adding<std::uint64_t>(on), false);
     });
     if (c.is_last()) c.download(found[d].data(), ends + n - 1, 2);
   };

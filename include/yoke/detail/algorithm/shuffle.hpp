@@ -59,11 +59,9 @@ public:
       std::size_t* const bin_ends = starts + 1 + size;
       rank_by_bin(on, n, target_at, bin_table{starts + 1, bins, segments, true},
                   note_target{targets_.make<std::uint16_t>(s, n)});
-      // The type depends on the backend, so that a file without kernels can include this one.
-      using position = decltype(bin_segments(on, n));
-      scan_items<true, position>(on, size, starts + 1,
-                                 sink<position>(store_start{starts, bin_ends, segments}), nullptr,
-                                 returning<position>(std::plus{}), false);
+      scan_items<true, std::size_t>(on, size, starts + 1,
+                                    sink<std::size_t>(store_start{starts, bin_ends, segments}),
+                                    nullptr, adding<std::size_t>(on), false);
       download(s, counts[s.device()].data(), bin_ends, bins);
     });
   }

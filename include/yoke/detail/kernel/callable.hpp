@@ -195,4 +195,11 @@ callable<R, portable_t<F>> returning(F f) {
   return {portable(f)};
 }
 
+/// It takes the backend so that it is instantiated only with its caller. Clang would otherwise make
+/// the callable as it reads a template, and refuse a file that launches no kernel.
+template <class R, class On>
+auto adding(On /*on*/) {
+  return returning<R>(std::plus{});
+}
+
 } // namespace yoke::detail::inline YOKE_ABI
