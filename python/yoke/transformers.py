@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import transformers
 from accelerate.data_loader import DataLoaderShard, prepare_data_loader
+from accelerate.utils import find_batch_size
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
@@ -96,6 +97,20 @@ class TrainerMixin(_Base):
                 if self._loader is not None:
                     self._loader.close()
 
+    def evaluation_loop(self, *args: object, **options: object) -> Any:  # noqa: ANN401
+        if self.args.world_size == 1:
+            return super().evaluation_loop(*args, **options)
+        own_batch = self.args.per_device_eval_batch_size  # Trainer weighs each rank's loss by it.
+        if self.accelerator.dataloader_config.split_batches:
+            own_batch //= self.args.world_size
+        with (
+            _replaced(self, prediction_step=partial(self._predict, self.prediction_step)),
+            _replaced(
+                self.args, average_tokens_across_devices=False, per_device_eval_batch_size=own_batch
+            ),
+        ):
+            return super().evaluation_loop(*args, **options)
+
     def get_resumed_dataloader(self, dataloader: "_Updates", num_batches: int) -> "_Updates":
         dataloader.skipped = num_batches // self.args.gradient_accumulation_steps
         return dataloader
@@ -178,6 +193,37 @@ class TrainerMixin(_Base):
             self.current_flos += float(self.floating_point_ops(inputs))
             self._track_num_input_tokens(inputs)
         return total
+
+    def _predict(
+        self,
+        prediction_step: Callable[..., tuple[torch.Tensor | None, Any, Any]],
+        model: torch.nn.Module,
+        inputs: Mapping[str, Any],
+        loss_only: bool,
+        **options: object,
+    ) -> tuple[torch.Tensor | None, Any, Any]:
+        """Returns the loss of all the ranks' samples, but for the repeats that fill a last batch.
+
+        Trainer drops the repeats' predictions itself.
+        """
+        size, state = find_batch_size(inputs), self.accelerator.gradient_state
+        has_repeats = state.end_of_dataloader and 0 < state.remainder < size * self.args.world_size
+        own = _MicroBatch(inputs, size)
+        if has_repeats:
+            own = _first(own, min(max(state.remainder - size * self.args.process_index, 0), size))
+        terms = own.samples and self._count_terms(own)
+        loss, logits, labels = prediction_step(
+            model, own.inputs if loss_only else inputs, loss_only, **options
+        )
+        if loss is not None and has_repeats and not loss_only:
+            loss = prediction_step(model, own.inputs, True, **options)[0]
+        if loss is None:
+            return None, logits, labels
+        mine = torch.zeros(2, dtype=torch.float64, device=loss.device)
+        if terms > 0:  # A mean over no labels is not a number.
+            mine[0], mine[1] = loss.double() * terms, terms
+        total, count = self.accelerator.reduce(mine, "sum")
+        return (total / count).to(loss.dtype), logits, labels
 
     # Only the methods below use private members of Trainer and Accelerate.
 
@@ -310,6 +356,15 @@ class _WholeBatches(IterableDataset[Any]):
 
 def _collate(collate: Callable[[Any], Mapping[str, Any]], samples: Sequence[Any]) -> _MicroBatch:
     return _MicroBatch(collate(samples), len(samples))
+
+
+def _first(batch: _MicroBatch, samples: int) -> _MicroBatch:
+    """Keeps one sample's inputs at least, and all of a batch whose rows are not its samples."""
+    tensors = {k: x for k, x in batch.inputs.items() if isinstance(x, torch.Tensor) and x.ndim > 0}
+    if any(len(x) != batch.samples for x in tensors.values()):
+        return _MicroBatch(batch.inputs, samples)
+    cut = {name: x[: max(samples, 1)] for name, x in tensors.items()}
+    return _MicroBatch({**batch.inputs, **cut}, samples)
 
 
 def _scaled(

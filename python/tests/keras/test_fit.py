@@ -111,9 +111,7 @@ def test_a_models_own_loss_and_logs_on_a_generator() -> None:
         def call(self, x: tf.Tensor) -> tf.Tensor:
             return self.dense(x)
 
-        def compute_loss(
-            self, x: tf.Tensor, y: tf.Tensor, y_pred: tf.Tensor, _: None
-        ) -> tf.Tensor:
+        def compute_loss(self, x: tf.Tensor, y: tf.Tensor, y_pred: tf.Tensor, _: None) -> tf.Tensor:
             size = tf.reduce_mean(y_pred**2)
             self.size.update_state(size)
             return size + keras.losses.Huber()(y, y_pred)

@@ -169,10 +169,7 @@ CASES = {
     "mean over tokens": Case("tagger", UNEVEN),
     "no labels": Case("regression", UNEVEN, ACCUMULATED | {"dataloader_num_workers": 1}, 30),
     "subclass": Case("regression", UNEVEN, ACCUMULATED, 30, variant="subclass"),
-    # TRL's own evaluation is a mean over batches, so each run gets batches of the same size.
-    "sft": Case(
-        "lora", UNEVEN, ACCUMULATED | EVALUATED | {"per_device_eval_batch_size": 1}, 25, "sft"
-    ),
+    "sft": Case("lora", UNEVEN, ACCUMULATED | EVALUATED, 25, "sft"),
 }
 
 
@@ -208,13 +205,13 @@ def make_trainer(case: Case, folder: str, ranks: int, options: dict | None, **ar
         kind = trl.SFTTrainer if options is None else SFTTrainer
         data = {
             "train_dataset": datasets.Dataset.from_list(make_texts(case.samples)),
-            "eval_dataset": datasets.Dataset.from_list(make_texts(8)),
+            "eval_dataset": datasets.Dataset.from_list(make_texts(7)),
             "processing_class": make_tokenizer(),
         }
     else:
         data = {
             "train_dataset": Stream() if "stream" in case.variant else make_texts(case.samples),
-            "eval_dataset": make_texts(8),
+            "eval_dataset": make_texts(9),
             "data_collator": transformers.DataCollatorForLanguageModeling(make_tokenizer(), False),
         }
     if case.variant == "subclass":
@@ -244,6 +241,29 @@ def train(case: Case, folder: str, ranks: int, options: dict | None) -> dict[str
     return {"weights": weights_of(trainer.model), "logs": logs, "events": events.seen}
 
 
+SPLIT = {"per_device_eval_batch_size": 4, "accelerator_config": {"split_batches": True}}
+# The last batches have 1, 2, 3 or 4 samples, where two ranks take two each.
+EVALUATIONS = {
+    "a rank with only repeats": Case("llama", samples=9),
+    "whole ranks": Case("gpt2", samples=6),
+    "one repeat": Case("tagger", samples=7),
+    "no repeat": Case("tagger", samples=8),
+    "less than a batch": Case("bert", samples=1),
+    "classifier": Case("bert", samples=7),
+    "no labels": Case("regression", samples=5),
+    "split batches": Case("llama", args=SPLIT, samples=11),
+    "drop last": Case("llama", args={"dataloader_drop_last": True}, samples=7),
+}
+
+
+def evaluate(case: Case, folder: str, ranks: int, options: dict | None) -> list[float]:
+    """Returns the loss without predictions and with them, and then the number of those."""
+    trainer = make_trainer(case, folder, ranks, options)
+    loss = trainer.evaluate(trainer.train_dataset)["eval_loss"]
+    output = trainer.predict(trainer.train_dataset)
+    return [loss, output.metrics["test_loss"], len(output.predictions)]
+
+
 def sizes_under_a_slow_rank(rank: int, folder: str, **options: object) -> list[int]:
     """Returns the sizes of this rank's micro-batches in the last step."""
     case = Case("regression", args={"per_device_train_batch_size": 8, "max_steps": 12}, samples=320)
@@ -264,6 +284,9 @@ def run_all(rank: int, folder: str) -> dict[str, Any]:
     os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
     results: dict[str, Any] = {
         name: train(case, f"{folder}/{name}", RANKS, case.options) for name, case in CASES.items()
+    }
+    results["evaluations"] = {
+        name: evaluate(case, folder, RANKS, {}) for name, case in EVALUATIONS.items()
     }
     with pytest.raises(yoke.InvalidArgument) as refusal:
         make_trainer(CASES["subclass"], folder, RANKS, {"shares": [1, 2, 3]}).train()
@@ -297,6 +320,13 @@ def test_uneven_ranks_match_one_process(name: str, by_rank: list[dict], tmp_path
     assert stock["weights"] != pytest.approx(weights_of(make_model(CASES[name].model)), abs=1e-3)
     for results in by_rank:
         assert_same(results[name], stock)
+
+
+@pytest.mark.parametrize("name", EVALUATIONS)
+def test_evaluation_matches_one_process(name: str, by_rank: list[dict], tmp_path: Path) -> None:
+    stock = evaluate(EVALUATIONS[name], str(tmp_path), 1, None)
+    for results in by_rank:
+        assert results["evaluations"][name] == pytest.approx(stock, rel=1e-6)
 
 
 @pytest.mark.parametrize("name", ["lora", "resume", "stream", "sft"])
