@@ -277,6 +277,16 @@ def with_mistakes(rank: int) -> None:
         model.clip_grad_norm_(1) if rank else loss.backward()
     assert_same(model, make_net())
 
+    model = Sharded(make_net())
+    loss_of(model, DATA[:4]).backward()
+    with pytest.raises(yoke.Error, match="only this rank's gradients"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+    nn.utils.clip_grad_value_(model.parameters(), 1)
+    with pytest.raises(yoke.Error, match="L-BFGS"):
+        torch.optim.LBFGS(model.parameters()).step(lambda: loss_of(model, DATA[:4]))
+    torch.optim.LBFGS(make_net().parameters()).step(lambda: 0)
+    assert_same(model, make_net())
+
     for is_early in False, True:
         model = Sharded(make_net())
         penalty = penalty_of(model) if is_early else 0

@@ -1,13 +1,19 @@
 """A model whose training state is split among the ranks by their memory."""
 
+import inspect
 import math
+import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..errors import Error, InvalidArgument
 from . import _checkpoint
@@ -86,6 +92,8 @@ class Sharded(nn.Module):
         self._is_reading = False
         self._saved_buffers = [k for k, t in self._tensors().items() if _is_buffer(t)]
         module.register_state_dict_pre_hook(self._refuse_state_dict)  # type: ignore[no-untyped-call, unused-ignore]
+        watch = register_optimizer_step_pre_hook(partial(_refuse_lbfgs, weakref.ref(self)))
+        weakref.finalize(self, watch.remove)
         self._passes = Passes(
             modules, self._blocks, self._side, self.device, self._share_buffers, self._end_backward
         )
@@ -99,6 +107,7 @@ class Sharded(nn.Module):
         **kwargs: Any,  # noqa: ANN401
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """Yields only those that this rank owns, and so does `parameters`."""
+        _refuse_clipping()
         for name, p in super().named_parameters(*args, **kwargs):
             if p in self._owned or p is self.placeholder:
                 yield name, p
@@ -275,6 +284,29 @@ class ShardedModel(Model):
         super().mute(stack)
         self._passes.is_muted = True
         stack.callback(setattr, self._passes, "is_muted", False)
+
+
+def _refuse_clipping() -> None:
+    """Raises if PyTorch's clip_grad_norm_ is reading `parameters()`, as no hook would show that."""
+    clip = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
+    callers = islice(traceback.walk_stack(inspect.currentframe()), 4)
+    if any(frame.f_code is clip for frame, _ in callers):
+        raise Error(
+            "yoke: torch.nn.utils.clip_grad_norm_ would see only this rank's gradients. Call "
+            "clip_grad_norm_(max_norm) of the Sharded model on every rank."
+        )
+
+
+def _refuse_lbfgs(
+    model: Callable[[], Sharded | None], optimizer: torch.optim.Optimizer, *_: object
+) -> None:
+    if not isinstance(optimizer, torch.optim.LBFGS) or (sharded := model()) is None:
+        return
+    if not set(sharded.parameters()).isdisjoint(optimizer.param_groups[0]["params"]):
+        raise Error(
+            "yoke: L-BFGS looks at all the parameters together, and a rank of a Sharded model has "
+            "only its own. Use an optimizer that updates each parameter by itself, such as AdamW."
+        )
 
 
 def _default_device(module: nn.Module, group: dist.ProcessGroup) -> torch.device:
