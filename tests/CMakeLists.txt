@@ -156,6 +156,7 @@ if(host IN_LIST YOKE_BACKENDS)
   add_script_test(training.accuracy programs/training accuracy ${examples}/host/train)
   add_script_test(training.files programs/training files ${examples}/host/train)
   add_script_test(consumer.installed consumer/check installed)
+  set_tests_properties(consumer.installed PROPERTIES COST 100) # The long go first.
   add_subdirectory(docs)
 endif()
 
@@ -174,6 +175,6 @@ if(TARGET vrig)
   add_script_test(misuse misuse/check ${CMAKE_CXX_COMPILER} ${CMAKE_CUDA_COMPILER}
     ${PROJECT_SOURCE_DIR}/include ${YOKE_CCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
   add_script_test(rig.selftest vrig/selftest/run)
-  set_tests_properties(rig.selftest consumer.fetch misuse PROPERTIES COST 100) # The long go first.
+  set_tests_properties(rig.selftest consumer.fetch misuse PROPERTIES COST 100)
   add_subdirectory(bundle)
 endif()
