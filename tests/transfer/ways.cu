@@ -4,6 +4,7 @@
 #include "../support/rig.hpp"
 
 #include <atomic>
+#include <string>
 #include <thread>
 
 namespace test::ways {
@@ -12,29 +13,41 @@ using way = yoke::detail::reduction_way;
 
 using yoke::detail::way_names;
 
+void check_way(yoke::pool_base& pool, way forced, dice& random) {
+  const std::string name = way_names[static_cast<std::size_t>(forced)];
+  CAPTURE(name);
+  yoke::detail::runtime_of(pool).prefer(forced);
+  for (const std::size_t n : counts{3, 1000, 9001, 70'000}) {
+    CAPTURE(n);
+    std::vector<std::vector<int>> copies;
+    for (std::size_t d = 0; d < pool.size(); ++d)
+      copies.push_back(random.values(n));
+    yoke::replicated<int> g(pool, n), other(pool, n);
+    assign_copies(pool, g, copies);
+    const yoke::ticket open = pool.in_background([&] { yoke::all_reduce(pool, g, std::plus{}); });
+    assign_copies(pool, other, copies);
+    yoke::all_reduce(pool, other, std::plus{}, yoke::partition({1, 0, 1, 1}));
+    CHECK(g.to_host(random.below(4)) == combined(copies, std::plus{}));
+    CHECK(other.to_host(1) == combined(copies, std::plus{}, {1, 0, 1, 1}));
+    assign_copies(pool, other, copies);
+    CHECK(yoke::reduce_to_host(pool, other, std::plus{}) == combined(copies, std::plus{}));
+    yoke::all_reduce(pool, other, std::plus{});
+    if (n == 9001) CHECK(pool.report().reductions.at(0).way == name);
+  }
+}
+
 TEST_CASE("each way gives the sum, in the background too") {
   if (!on_rig("4xt4")) return;
   dice random(21);
-  for (std::size_t forced = 0; forced < way_names.size(); ++forced) {
-    CAPTURE(forced);
-    yoke::device_pool pool(options(4));
-    yoke::detail::runtime_of(pool).prefer(static_cast<way>(forced));
-    for (const std::size_t n : counts{3, 1000, 9001, 70'000}) {
-      CAPTURE(n);
-      std::vector<std::vector<int>> copies;
-      for (std::size_t d = 0; d < pool.size(); ++d)
-        copies.push_back(random.values(n));
-      yoke::replicated<int> g(pool, n), other(pool, n);
-      assign_copies(pool, g, copies);
-      const yoke::ticket open = pool.in_background([&] { yoke::all_reduce(pool, g, std::plus{}); });
-      assign_copies(pool, other, copies);
-      yoke::all_reduce(pool, other, std::plus{}, yoke::partition({1, 0, 1, 1}));
-      CHECK(g.to_host(random.below(4)) == combined(copies, std::plus{}));
-      CHECK(other.to_host(1) == combined(copies, std::plus{}, {1, 0, 1, 1}));
-      assign_copies(pool, other, copies);
-      CHECK(yoke::reduce_to_host(pool, other, std::plus{}) == combined(copies, std::plus{}));
-      yoke::all_reduce(pool, other, std::plus{});
-      if (n == 9001) CHECK(pool.report().reductions.at(0).way == way_names[forced]);
+  for (std::size_t i = 0; i < way_names.size(); ++i) {
+    const auto forced = static_cast<way>(i);
+    // These need every link direct, and the default reducer stages one that it has timed as slow.
+    if (forced == way::peer_kernels || forced == way::copies_at_root) {
+      yoke::device_pool<yoke::equal_split, yoke::p2p_reducer> pool(options(4));
+      check_way(pool, forced, random);
+    } else {
+      yoke::device_pool pool(options(4));
+      check_way(pool, forced, random);
     }
   }
 }

@@ -8,6 +8,7 @@
 #include <yoke/detail/device/stream.hpp>
 #include <yoke/detail/device/user_stream.hpp>
 #include <yoke/detail/tuning.hpp>
+#include <yoke/detail/util/function_ref.hpp>
 #include <yoke/plan/device_info.hpp>
 
 #include <algorithm>
@@ -134,14 +135,16 @@ public:
   }
 
   /// Returns the least time that `operation` takes in `s`, out of several tries. Events time it, so
-  /// that a host which is slow to wake does not make the link look slow.
-  template <class Operation>
-  static double best_time(stream s, int tries, Operation operation) {
+  /// that a host which is slow to wake does not make the link look slow. The host's time in
+  /// `operation` counts too, so any other work belongs in `before_wait`, which is given its end.
+  static double best_time(stream s, int tries, function_ref<void()> operation,
+                          function_ref<void(const event&)> before_wait = {}) {
     double best = 1e9;
     for (int i = 0; i < tries; ++i) {
       const event start = s.record_timed();
       operation();
       const event stop = s.record_timed();
+      if (before_wait) before_wait(stop);
       stop.wait();
       best = std::min(best, stop.seconds_after(start));
     }

@@ -187,14 +187,17 @@ private:
     const std::vector<std::byte> pattern = fresh_pattern(bytes);
     write_staging(from, pattern);
     write_staging(to, std::vector<std::byte>(bytes));
-    const double seconds = device::best_time(to.main(), 3, [&] {
+    const auto issue = [&] {
       to.api.copy_from_peer(to.staging(), from.info.ordinal, from.staging(), bytes,
                             to.main().handle());
+    };
+    const auto watch = [&](const event& end) {
       watchdog::transfer copy{{}, {}, devices_.options.deadline.count(), peer_advice};
       copy.ends.resize(to.index + 1);
-      copy.ends.back() = to.main().record();
+      copy.ends.back() = end;
       deadlines_.add(std::move(copy));
-    });
+    };
+    const double seconds = device::best_time(to.main(), 3, issue, watch);
     deadlines_.look();
     const double rate = to.rate_of(bytes, seconds);
     link.bandwidth = link.bandwidth > 0 ? std::min(link.bandwidth, rate) : rate;
