@@ -166,16 +166,17 @@ TEST_CASE("a user's kernel may outlast the deadline") {
 }
 
 TEST_CASE("a host that stalls at any point of the link test does not spoil it") {
-  if (!on_rig("t4 paced scale=5000")) return;
-  for (const int stalls : {3, 6})
-    for (int after = 0; after < 24; after += stalls / 3) {
-      const std::string words =
-          "0:stalls=" + std::to_string(stalls) + ":stall_after=" + std::to_string(after);
-      CAPTURE(words);
-      vrig_set(words.c_str());
-      const double measured = yoke::device_pool(small()).devices()[0].link_bandwidth;
-      CHECK(measured == doctest::Approx(12e9 / 5000).epsilon(0.3));
-    }
+  if (!on_rig("t4 simulated")) return;
+  for (const int microseconds : {50, 300, 20'000})
+    for (const int stalls : {3, 6})
+      for (int after = 0; after < 32; ++after) {
+        std::ostringstream words;
+        words << "0:stall_us=" << microseconds << ":stalls=" << stalls << ":stall_after=" << after;
+        CAPTURE(words.str());
+        vrig_set(words.str().c_str());
+        const double measured = yoke::device_pool(small()).devices()[0].link_bandwidth;
+        CHECK(measured == doctest::Approx(12e9).epsilon(0.3));
+      }
 }
 
 TEST_CASE("a link that speeds up is noticed in host ranges and in staged transfers") {

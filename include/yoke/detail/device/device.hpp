@@ -228,7 +228,7 @@ private:
     const auto is_stalled = [&] {
       return static_cast<double>(probe_bytes) / probe_seconds < 0.8 * best_rate;
     };
-    for (probe_bytes = 16; probe_bytes < largest; smaller_seconds = probe_seconds) {
+    for (probe_bytes = 1; probe_bytes < largest; smaller_seconds = probe_seconds) {
       const std::size_t smaller = std::exchange(probe_bytes, std::min(4 * probe_bytes, largest));
       probe_seconds = sample(probe_bytes, 1);
       if (is_link_measured() || probe_bytes == largest)
